@@ -1,0 +1,170 @@
+"""Every importer against the outputs of the library that wrote the file."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT
+from safetensors.torch import load_file, save_file
+from scipy.optimize import linear_sum_assignment
+
+from rtdetr import RTDETR
+
+
+def assert_same_set(out, logits, boxes):
+    """Near ties in query selection reorder rows, so rows are paired up first."""
+    ours, theirs = torch.cat([out.logits[0], out.boxes[0]], 1), torch.cat([logits, boxes], 1)
+    distance = torch.cdist(ours, theirs, p=float("inf")).numpy()
+    assert distance[linear_sum_assignment(distance)].max() < 1e-3
+    assert theirs.std(0).min() > 2e-3  # the rows differ, so agreeing means something
+
+
+def randomise(model, gain=1.0):
+    for key, value in model.state_dict().items():
+        if not value.is_floating_point() or key.endswith("points_scale"):
+            continue
+        if value.ndim > 1:
+            value.normal_(0, (gain if value.ndim == 4 else 1) * value[0].numel() ** -0.5)
+        elif key.endswith(("running_var", "weight")):
+            value.uniform_(0.8, 1.2)
+        else:
+            value.normal_(0, 0.05)
+    return model.eval().requires_grad_(False)
+
+
+def picture():
+    return torch.rand(1, 3, 10, 14).repeat_interleave(16, 2).repeat_interleave(16, 3)  # 160x224
+
+
+@pytest.mark.parametrize("name", ["v1_r18", "v2_r50", "v2_hgnetv2_l"])
+@torch.no_grad()
+def test_official(shared, tmp_path, name):
+    maker = runpy.run_path(shared / "reference/make_checkpoint.py")
+    reference = shared / f"reference/{name}.npz"
+    torch.save({"ema": {"module": maker["state_dict"](reference)}}, tmp_path / "w.pth")
+    model = RTDETR.from_pretrained(tmp_path / "w.pth").eval()
+    expected = [torch.from_numpy(np.load(reference)[key]) for key in ("logits", "boxes")]
+    assert_same_set(model(maker["image"]()), *expected)
+    assert model.classes[:4] == ["person", "bicycle", "car", "motorcycle"] and len(model.classes) == 80
+
+
+@pytest.fixture(scope="module", params=["RTDetr", "RTDetrV2"])
+def hub_model(request, tmp_path_factory):
+    import transformers
+
+    torch.manual_seed(0)
+    small = request.param == "RTDetr"  # v1 as R18, v2 as R50
+    backbone = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"} if small else {}
+    shape = {"encoder_in_channels": [128, 256, 512], "hidden_expansion": 0.5, "decoder_layers": 3} if small else {}
+    config = getattr(transformers, request.param + "Config")(
+        backbone_config=transformers.RTDetrResNetConfig(out_indices=[2, 3, 4], **backbone),
+        id2label={0: "person", 1: "motorbike", 2: "Car"},
+        batch_norm_eps=1e-5 if small else 1e-2,
+        **shape,
+    )
+    model = randomise(getattr(transformers, request.param + "ForObjectDetection")(config))
+    folder = tmp_path_factory.mktemp("hub")
+    model.save_pretrained(folder)
+    return model, folder
+
+
+@pytest.mark.parametrize("names", ["4.x", "5.x"])
+@torch.no_grad()
+def test_transformers(hub_model, tmp_path, names):
+    peer, folder = hub_model
+    if names == "5.x":
+        peer.save_pretrained(folder := tmp_path, save_original_format=False)
+    assert any("out_proj" in key for key in load_file(folder / "model.safetensors")) == (names == "4.x")
+    image = picture()
+    expected = peer(image)
+    assert_same_set(RTDETR.from_pretrained(folder).eval()(image), expected.logits[0], expected.pred_boxes[0])
+
+
+def test_class_rows_follow_names(hub_model):
+    peer, folder = hub_model
+    head = RTDETR.from_pretrained(folder, ["car", "rider", "Motorcycle"]).decoder.class_heads[-1]
+    assert torch.equal(head.weight[[0, 2]], peer.model.decoder.class_embed[-1].weight[[2, 1]])
+    assert head.bias[1].sigmoid().item() == pytest.approx(0.01)
+
+
+def test_missing_and_left_over_tensors_are_errors(hub_model, tmp_path):
+    state = load_file(hub_model[1] / "model.safetensors")
+    state["model.extra"] = state.pop("model.enc_output.0.bias")
+    save_file(state, tmp_path / "model.safetensors")
+    config = json.loads((hub_model[1] / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=r"1 missing \(decoder.propose.0.bias.*1 left over \(extra"):
+        RTDETR.from_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"decoder_method": "discrete"}))
+    with pytest.raises(ValueError, match="discrete"):
+        RTDETR.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("resnet18", "tiny"),
+        ("resnet18d", "r18"),
+        ("resnet34d", "r34"),
+        ("resnet50d", "r50"),
+        ("resnet101d", "r101"),
+        ("hgnetv2_b4", "l"),
+        ("hgnetv2_b5", "x"),
+    ],
+)
+@torch.no_grad()
+def test_timm(tmp_path, name, size):
+    import timm
+
+    peer = randomise(timm.create_model(name))
+    timm.models._hub.save_for_hf(peer, tmp_path, safe_serialization=True)
+    image = picture()
+    mean, std = (torch.tensor(peer.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    expected = peer.forward_intermediates((image - mean) / std, intermediates_only=True)[-3:]
+    ours = RTDETR.from_pretrained(tmp_path, ["car"], size).eval().backbone(image)
+    for a, b in zip(ours, expected, strict=True):
+        assert (a - b).abs().max() < 1e-3 * b.std()
+
+
+@pytest.mark.parametrize("size", ["l", "x"])
+@torch.no_grad()
+def test_ultralytics(tmp_path, size):
+    from ultralytics import RTDETR as Peer
+
+    peer = Peer(f"rtdetr-{size}.yaml")
+    randomise(peer.model, gain=1.3).half().float()  # its files hold half precision
+    peer.ckpt = {}
+    peer.save(tmp_path / "peer.pt")
+    image = picture()
+    _, (boxes, logits, *_) = peer.model.eval()(image)
+    model = RTDETR.from_pretrained(tmp_path / "peer.pt").eval()
+    assert model.eps == 1e-3
+    assert_same_set(model(image), logits[-1, 0], boxes[-1, 0])
+    if size == "l":
+        code = "import sys; sys.modules['ultralytics'] = None; import rtdetr; rtdetr.RTDETR.from_pretrained(sys.argv[1])"
+        subprocess.run([sys.executable, "-c", code, tmp_path / "peer.pt"], cwd=ROOT, check=True)
+
+
+def test_pickled_code_never_runs(tmp_path):
+    class Writes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"payload": Writes()}, tmp_path / "w.pt")
+    with pytest.raises(ValueError, match=re.escape("w.pt")):
+        RTDETR.from_pretrained(tmp_path / "w.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_weights_that_cannot_be_had_are_errors(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        RTDETR.from_pretrained("runs/absent.pt")
+    for name in ("w.pt", "w.safetensors"):
+        (tmp_path / name).write_bytes(b"<html>Not found</html>")
+        with pytest.raises(ValueError, match="damaged"):
+            RTDETR.from_pretrained(tmp_path / name)
