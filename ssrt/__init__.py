@@ -1,0 +1,1 @@
+"""Domain adaptation for RT-DETR. Start reading at train.py; shapes are named as in `rtdetr`."""

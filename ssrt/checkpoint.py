@@ -1,0 +1,53 @@
+"""Checkpoints: plain tensors and values, so they load with `weights_only=True`. docs/runs.md has the format."""
+
+import io
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from rtdetr import RTDETR
+from rtdetr.weights import FORMAT, check_format, load_file
+
+from .config import Config
+from .files import atomic
+from .optim import Optimizer
+
+
+def save(file: Path, model: nn.Module, teacher: RTDETR, optimizer: Optimizer, cfg: Config, step: int, data: str) -> None:
+    """The step and the seed stand for the schedule, the random state and the position in the data."""
+    state = {
+        "format": FORMAT,
+        "detector": teacher.description(),
+        "teacher": teacher.state_dict(),
+        "model": model.state_dict(),
+        "optimizer": optimizer.state_dict(),
+        "config": asdict(cfg),
+        "step": step,
+        "data": data,
+    }
+    torch.save(state, contents := io.BytesIO())  # writing to a file itself, torch hides why a write failed
+    try:
+        with atomic(file) as stream:
+            stream.write(contents.getbuffer())
+    except OSError as error:
+        raise OSError(f"cannot write {file}: {error.strerror}. Any earlier checkpoint is whole; --resume from it") from error
+
+
+def load(file: Path) -> dict[str, Any]:
+    saved = load_file(file)
+    if not isinstance(saved, dict) or not {"format", "optimizer"} <= saved.keys():
+        raise ValueError(f"{file} is not the checkpoint of a run; to start from plain weights, use --weights")
+    check_format(saved, file)
+    return saved
+
+
+def restore(saved: dict[str, Any], model: nn.Module, teacher: RTDETR, optimizer: Optimizer) -> None:
+    fresh = model.state_dict()
+    # A run that branches off a burn-in may add discriminators, or leave them out.
+    kept = {key: value for key, value in saved["model"].items() if key in fresh or not key.startswith("aqt.")}
+    model.load_state_dict({key: value for key, value in fresh.items() if key.startswith("aqt.")} | kept)
+    teacher.load_state_dict(saved["teacher"])
+    optimizer.load_state_dict(saved["optimizer"])

@@ -1,0 +1,187 @@
+"""Every setting of a run. Flags come from this dataclass, and a method is a preset of its switches."""
+
+import argparse
+import math
+import re
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin
+
+from rtdetr import SPECS
+from rtdetr.spec import check_size
+
+from .cli import Parser
+from .data.catalog import usual_classes
+from .data.cityscapes import FOG_LEVELS
+
+METHODS: dict[str, dict[str, Any]] = {
+    "source": {},
+    "mean-teacher": {"self_train": True},
+    "ssrt": {"self_train": True, "fake": True, "cap": True, "dam": True},
+    "mic": {"self_train": True, "mask": True},
+    "aqt": {"aqt": True},
+    "mic-aqt": {"self_train": True, "mask": True, "aqt": True},
+    "plus": {"self_train": True, "fake": True, "cap": True, "strong": True},
+}
+# The learning rate, and the backbone's share of it. RT-DETR's own recipe, bar our two small models.
+RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01), "tiny": (4e-4, 0.25), "nano": (2e-3, 1.0)}
+# These do not change what is learnt, so a resumed run may set them anew.
+RUNTIME = {"out", "resume", "device", "compile", "cuda_graphs", "save_every", "eval_every", "log_every", "data_root"}
+
+
+def flag(default: Any, help: str, low: float = 0, high: float = math.inf, choices: Any = None) -> Any:
+    return field(default=default, metadata={"help": help, "range": (low, high), "choices": choices})
+
+
+@dataclass(frozen=True)
+class Config:
+    """A setting that is 0 or empty below is worked out from the others, in `configure` and `scheduled`."""
+
+    src: str = flag("", "labelled data: cityscapes, kitti, sim10k, bdd100k, or a path")
+    tgt: str = flag("", "unlabelled data: such a name, foggy, a path, or a folder of images")
+    method: str = flag("ssrt", "a preset of the switches below", choices=METHODS)
+    model: str = flag("r50", "the paper's is l; tiny is for CPUs", choices=SPECS)
+    weights: str = flag("", "coco, imagenet, none, a Hub id or a file (default: the best the model has)")
+    size: str = flag("640", "input size, N or HxW, in multiples of 32")
+    classes: str = flag("", "select, rename and merge, as in car=car+van,bus (default: the benchmark's, or all)")
+    data_root: str = flag("data", "where named data sets are unzipped")
+    fog: str = flag("0.02", "Foggy Cityscapes' density", choices=FOG_LEVELS)
+    src_fake: str = flag("", "offline fake views of the source, paired by file stem")
+    tgt_fake: str = flag("", "offline fake views of the target")
+
+    # The schedule: the paper's Table 1.
+    epochs: int = flag(200, "passes over the source", low=1)
+    steps: int = flag(0, "the run's length, instead of --epochs")
+    batch_size: int = flag(2, "images a branch, in each process", low=1)
+    burn_in: int = flag(-1, "steps on the source alone (default: a fifth of the run)", low=-1)
+    warmup: int = flag(-1, "steps of rising learning rate (default: a quarter of the burn-in)", low=-1)
+    lr: float = flag(0.0, "AdamW's learning rate (default: 1e-4; more for tiny and nano)")
+    backbone_lr: float = flag(0.0, "the backbone's (default: RT-DETR's recipe)")
+    weight_decay: float = flag(1e-4, "on kernels and matrices")
+    clip: float = flag(0.1, "largest gradient norm", low=1e-6)
+    mu: float = flag(0.9996, "μ, the teacher's highest momentum", high=1)
+    freeze_norms: bool = flag(False, "freeze every BatchNorm, not only a pretrained backbone's")
+    seed: int = flag(0, "decides initial weights, data order and every random draw", high=2**32 - 1)
+
+    # The switches.
+    fake: bool = flag(False, "also train on the source in the target's style")
+    self_train: bool = flag(False, "train on the teacher's pseudo-labels for the target")
+    cap: bool = flag(False, "choose pseudo-labels with CAP, not with --threshold")
+    dam: bool = flag(False, "match pseudo-labels with DAM")
+    mask: bool = flag(False, "jitter and mask the student's target view (MIC)")
+    aqt: bool = flag(False, "align features adversarially (AQT)")
+    strong: bool = flag(False, "strong augmentation for the student, from the first step")
+
+    # Their constants. A pair runs from the rarest class to the commonest.
+    lam: float = flag(0.0, "λ, the target loss's weight (default: 2 with CAP, whose q̄ is small, else 1)")
+    alpha: float = flag(0.1, "α, the consistency loss's weight")
+    threshold: float = flag(0.5, "a pseudo-label's lowest score, without CAP", high=1)
+    tau_cls: tuple[float, float] = flag((0.8, 0.7), "τ_cls, as a share of the mean score on source objects")
+    tau_box: tuple[float, float] = flag((0.7, 0.6), "τ_box", high=1)
+    tau_proto: tuple[float, float] = flag((0.35, 0.45), "τ_proto", low=-1, high=1)
+    tau_q: float = flag(0.3, "τ_q; the paper prints 0.7", high=1)
+    tau_src: float = flag(0.4, "τ_src", high=1)
+    kappa: float = flag(0.5, "κ", low=1e-6)
+    temperature: float = flag(2.0, "T", low=1e-6)
+    beta: float = flag(0.7, "β", high=1)
+    rho: float = flag(0.05, "ρ; the paper prints 0.5")
+    dam_scale: Literal["best", "all"] = flag("best", "the costs that ρ is a share of; the paper's is all")
+    aqt_weights: tuple[float, float, float, float] = flag((0.1, 0.1, 0.1, 0.0), "space, channel, instance, pixel")
+    aqt_gamma: float = flag(0.0, "γ of the discriminators' focal loss")
+
+    # The run.
+    out: str = flag("", "the run's folder (default: runs/SRC-TGT-METHOD)")
+    resume: bool = flag(False, "continue the run in --out")
+    start_from: str = flag("", "branch off another run's burn-in.pt, at its step, with these settings")
+    device: str = flag("auto", "cpu, cuda or cuda:N")
+    compile: bool | None = flag(None, "torch.compile the step (default: if the run is long enough to repay it)")
+    cuda_graphs: bool = flag(False, "also capture CUDA graphs; not yet tried on a GPU")
+    save_every: int = flag(500, "steps between checkpoints", low=1)
+    eval_every: int = flag(0, "steps between scores on the target's val split (default: a tenth of the run)")
+    log_every: int = flag(50, "steps between log rows", low=1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return parse_size(self.size)
+
+    @property
+    def uses_target(self) -> bool:
+        return self.fake or self.self_train or self.aqt
+
+    def scheduled(self, images: int, processes: int = 1) -> "Config":
+        """With every length in steps, now that the source's size is known."""
+        steps = self.steps or math.ceil(self.epochs * images / (self.batch_size * processes))
+        burn_in = self.burn_in if self.burn_in >= 0 else steps // 5
+        if burn_in > steps:
+            raise ValueError(f"a burn-in of {burn_in} steps is longer than the run's {steps}")
+        warmup = self.warmup if self.warmup >= 0 else burn_in // 4
+        return replace(self, steps=steps, burn_in=burn_in, warmup=warmup, eval_every=self.eval_every or max(steps // 10, 500))
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    if not (size := re.fullmatch(r"(\d+)(?:[x×](\d+))?", text.lower())):
+        raise ValueError(f"--size is N or HxW, not {text!r}")
+    check_size(height := int(size[1]), width := int(size[2] or size[1]))
+    return height, width
+
+
+def add_flags(parser: argparse.ArgumentParser, *names: str, defaults: bool = True) -> None:
+    """Add the named settings, or all, as flags. Without `defaults`, a flag that is not given stays absent."""
+    for setting in fields(Config):
+        if names and setting.name not in names:
+            continue
+        kind: Any = setting.type
+        if isinstance(kind, UnionType):
+            (kind,) = set(get_args(kind)) - {NoneType}
+        options: dict[str, Any] = {"type": kind, "choices": setting.metadata["choices"]}
+        if kind is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is tuple:
+            options = {"type": float, "nargs": len(get_args(kind)), "metavar": "X"}
+        elif get_origin(kind) is Literal:
+            options = {"choices": get_args(kind)}
+        help = setting.metadata["help"] + (f" (default: {setting.default})" if setting.default not in (0, -1, "", None) else "")
+        default = setting.default if defaults else argparse.SUPPRESS
+        parser.add_argument("--" + setting.name.replace("_", "-"), default=default, help=help, **options)
+
+
+def parse_flags(argv: list[str] | None) -> dict[str, Any]:
+    """The settings that the user gave, and only those."""
+    parser = Parser(description="Train RT-DETR on labelled source images and adapt it to unlabelled target images.")
+    add_flags(parser, defaults=False)
+    return vars(parser.parse_args(argv))
+
+
+def default_out(given: dict[str, Any]) -> str:
+    names = [Path(given[key]).resolve().name for key in ("src", "tgt") if given.get(key)]
+    return str(Path("runs", "-".join([*names, given.get("method", Config.method)])))
+
+
+def configure(**given: Any) -> Config:
+    """Defaults, then the method's preset, then what the user gave; checked."""
+    given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
+    cfg = Config(**METHODS[given.get("method", Config.method)] | given)
+    for setting in fields(cfg):
+        value, (low, high) = getattr(cfg, setting.name), setting.metadata["range"]
+        for number in value if isinstance(value, tuple) else [value]:
+            if isinstance(number, int | float) and not (low <= number <= high and math.isfinite(number)):
+                raise ValueError(f"--{setting.name.replace('_', '-')} must lie in {low}..{high}, not {number}")
+    parse_size(cfg.size)
+    if (cfg.cap or cfg.dam or cfg.mask) and not cfg.self_train:
+        raise ValueError("--cap, --dam and --mask act on pseudo-labels, so they need --self-train")
+    if (cfg.src_fake and not cfg.fake) or (cfg.tgt_fake and not cfg.cap):
+        raise ValueError("--src-fake is read only with --fake, and --tgt-fake only with --cap")
+
+    weights = cfg.weights or {"tiny": "imagenet", "nano": "none"}.get(cfg.model, "coco")
+    lr, share = RATES.get(cfg.model, (1e-4, 0.1))
+    lr = cfg.lr or lr
+    return replace(
+        cfg,
+        weights=weights,
+        classes=cfg.classes or usual_classes(cfg.src, cfg.tgt),
+        lr=lr,
+        backbone_lr=cfg.backbone_lr or lr * (1 if weights == "none" else share),
+        lam=given.get("lam", 2.0 if cfg.cap else 1.0),
+        out=cfg.out or default_out(given),
+    )

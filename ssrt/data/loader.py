@@ -1,0 +1,91 @@
+"""Batches, as a function of the seed and the step alone: a resumed run needs no other record of its place."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rtdetr.boxes import Targets, to_cxcywh
+
+from ..config import Config
+from ..runtime import processes, rank
+from .cache import Pixels
+from .records import Dataset
+from .tree import Tree, normal
+
+
+class Batch(NamedTuple):
+    source: Tensor  # (B, H, W, 3) uint8, or (B, H, W, 6) with offline fake views
+    targets: Targets  # the source's labels
+    target: Tensor | None  # like `source`; None during the burn-in
+
+
+def fake_paths(data: Dataset, folder: str) -> list[str]:
+    """The offline fake view of each image, by file stem."""
+    if not Path(folder).is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder of fake views")
+    fakes = Tree(Path(folder).resolve()).by_stem
+    for stem in (names := unique_stems(data)):
+        if len(found := fakes.get(stem, [])) != 1:
+            raise ValueError(f"{folder} has {len(found) or 'no'} fake views of {stem}; it needs one for each image")
+    return [str(fakes[stem][0]) for stem in names]
+
+
+def unique_stems(data: Dataset) -> list[str]:
+    stems = [normal(Path(path).stem) for path in data.paths]
+    if len(set(stems)) < len(stems):
+        raise ValueError(f"two images of {data.name} have the same file stem, so fake views cannot be paired")
+    return stems
+
+
+@lru_cache(4)
+def shuffled(count: int, seed: int, stream: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, stream, epoch]).permutation(count)
+
+
+class Loader:
+    def __init__(self, cfg: Config, source: Dataset, target: Dataset | None, device: torch.device) -> None:
+        self.cfg, self.source, self.device = cfg, source, device
+        domains = [(source, cfg.src_fake), *([(target, cfg.tgt_fake)] if target else [])]
+        paths = [[data.paths, *([fake_paths(data, fakes)] if fakes else [])] for data, fakes in domains]
+        self.views = [[Pixels(view, cfg.shape) for view in domain] for domain in paths]
+        # M fits the fullest source image, with room for a target that is busier than the source.
+        self.slots = max(32, int(np.bincount(source.image[~source.ignore]).max()))
+
+    def indices(self, domain: int, step: int) -> list[int]:
+        """This process' share of the step's images. Each domain has its own order, new in every epoch."""
+        B, count = self.cfg.batch_size, len(self.views[domain][0])
+        places = (divmod((step * processes() + rank()) * B + i, count) for i in range(B))
+        return [int(shuffled(count, self.cfg.seed, domain, epoch)[place]) for epoch, place in places]
+
+    def images(self, domain: int, step: int) -> Tensor:
+        stacks = [np.stack([view[i] for i in self.indices(domain, step)]) for view in self.views[domain]]
+        return torch.from_numpy(np.concatenate(stacks, -1))
+
+    def read(self, step: int) -> list[Tensor]:
+        data, B = self.source, self.cfg.batch_size
+        boxes, labels = np.zeros((B, self.slots, 4), np.float32), np.zeros((B, self.slots), np.int64)
+        for row, i in enumerate(self.indices(0, step)):
+            rows = data.rows(i)
+            real = ~data.ignore[rows]
+            boxes[row, : real.sum()] = data.boxes[rows][real] / np.tile(data.sizes[i], 2)
+            labels[row, : real.sum()] = data.labels[rows][real]
+        cxcywh = to_cxcywh(torch.from_numpy(boxes))
+        tensors = [self.images(0, step), cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0]
+        if len(self.views) > 1 and step >= self.cfg.burn_in:
+            tensors.append(self.images(1, step))
+        return [t.pin_memory() for t in tensors] if self.device.type == "cuda" else tensors
+
+    def batches(self, start: int) -> Iterator[Batch]:
+        """Reading bytes from the cache is so light that one thread keeps a step ahead."""
+        with ThreadPoolExecutor(1) as reader:
+            coming = reader.submit(self.read, start)
+            for step in range(start, self.cfg.steps):
+                ready, coming = coming.result(), reader.submit(self.read, step + 1)
+                source, boxes, labels, mask, *target = (t.to(self.device, non_blocking=True) for t in ready)
+                yield Batch(source, Targets(boxes, labels, mask), target[0] if target else None)

@@ -1,0 +1,126 @@
+"""What a reader hands over (`Listing`), and the one form that all data takes afterwards (`Dataset`)."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from .images import Frame
+from .tree import normal
+
+
+class Box(NamedTuple):
+    """In pixels of the upright image, whose corners are (0, 0) and (width, height)."""
+
+    name: str
+    x1: float
+    y1: float
+    x2: float
+    y2: float
+    ignore: bool = False  # a crowd or the like: not trained on, and neither hit nor miss in scoring
+
+
+class Entry(NamedTuple):
+    """One image. Its boxes are read on demand, so a target's need never be."""
+
+    image: Path
+    label_file: Path | None = None
+    boxes: Callable[[Frame], list[Box]] = lambda frame: []
+    id: int | str | None = None  # in COCO results files; the file's stem by default
+
+
+@dataclass
+class Listing:
+    entries: list[Entry]
+    classes: list[str] = field(default_factory=list)  # those declared, in order; others are added as met
+    class_ids: dict[str, int | str] = field(default_factory=dict)  # in COCO results files; 1, 2, ... by default
+    files: list[Path] = field(default_factory=list)  # what was read besides the entries' own label files
+
+
+Splits = dict[str, Callable[[], Listing]]  # what each reader's `splits(tree)` returns; empty if not its format
+
+
+@contextmanager
+def reading(place: object) -> Iterator[None]:
+    """Whatever is wrong with a file's contents, say which file."""
+    try:
+        yield
+    except KeyError as error:
+        raise ValueError(f"{place}: {error} is missing") from error
+    except (ValueError, TypeError, AttributeError, IndexError, SyntaxError, OSError) as error:
+        raise ValueError(f"{place}: {error}") from error
+
+
+def key(name: str) -> str:
+    """Class names are compared in this form."""
+    return normal(name).strip().casefold()
+
+
+def parse_classes(text: str, known: Sequence[str]) -> dict[str, list[str]]:
+    """ "car=car+van,bus" -> {"car": ["car", "van"], "bus": ["bus"]}. No text selects all that are known."""
+    if not text:
+        return {name: [key(name)] for name in known}
+    groups = {}
+    for item in text.split(","):
+        name, _, members = (item, "", "") if key(item) in map(key, known) else item.partition("=")
+        groups[name.strip()] = list(dict.fromkeys(map(key, [name, *(members.split("+") if members else [])])))
+    members_in_all = [member for group in groups.values() for member in group]
+    if "" in members_in_all or len(set(members_in_all)) < len(members_in_all):
+        raise ValueError(f"--classes {text}: a name is empty, or is used twice")
+    return groups
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One split. Boxes of all images lie in one array, in image order."""
+
+    name: str
+    paths: list[str]
+    ids: list[int | str]
+    sizes: np.ndarray  # (images, 2): width and height
+    classes: list[str]
+    class_ids: list[int | str]
+    boxes: np.ndarray  # (n, 4) xyxy in pixels
+    labels: np.ndarray  # (n,)
+    ignore: np.ndarray  # (n,)
+    image: np.ndarray  # (n,): whose box it is
+    notes: dict[str, list[str]]  # what was clipped or dropped and why -> the file of each case
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """(K,): boxes of each class, ignore regions aside."""
+        return np.bincount(self.labels[~self.ignore], minlength=len(self.classes))
+
+    def rows(self, image: int) -> slice:
+        return slice(*np.searchsorted(self.image, [image, image + 1]))
+
+    def select(self, groups: dict[str, list[str]]) -> "Dataset":
+        """With these classes, in this order, matched by name. See `parse_classes`."""
+        new_label = {member: i for i, members in enumerate(groups.values()) for member in members}
+        mapping = np.array([new_label.get(key(name), -1) for name in self.classes], int)
+        labels = mapping[self.labels]
+        keep = labels >= 0
+        dropped = Counter(self.labels[~keep].tolist())
+        notes = {
+            f"dropped: class {self.classes[label]!r} is not selected": [self.paths[i] for i in self.image[self.labels == label]]
+            for label in dropped
+        }
+        spare = 1 + max((i for i in self.class_ids if isinstance(i, int)), default=0)  # for classes new to this set
+        ids = dict(zip(mapping.tolist()[::-1], self.class_ids[::-1], strict=True))
+        return replace(
+            self,
+            classes=list(groups),
+            class_ids=[ids.get(i, spare + i) for i in range(len(groups))],
+            boxes=self.boxes[keep],
+            labels=labels[keep],
+            ignore=self.ignore[keep],
+            image=self.image[keep],
+            notes=self.notes | notes,
+        )

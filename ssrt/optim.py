@@ -1,0 +1,65 @@
+"""The update: AdamW with clipping, a learning-rate schedule, and a guard against non-finite steps."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from .config import Config
+from .runtime import processes, total
+
+
+def rate(step: int, cfg: Config) -> float:
+    """The share of the full learning rate: warm up, hold through the burn-in, then fall as a cosine.
+
+    So a burn-in does not depend on what follows it, and several runs can share one.
+    """
+    t = max(0, step - cfg.burn_in) / max(1, cfg.steps - cfg.burn_in)
+    return min(1, (step + 1) / max(1, cfg.warmup)) * (1 + math.cos(math.pi * t)) / 2
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, cfg: Config) -> None:
+        self.cfg = cfg
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        groups = defaultdict(list)
+        for name, p in self.parameters.items():
+            groups[cfg.backbone_lr if ".backbone." in name else cfg.lr, cfg.weight_decay * (p.ndim > 1)].append(p)
+        self.adamw = torch.optim.AdamW(
+            [{"params": ps, "peak_lr": lr, "weight_decay": decay} for (lr, decay), ps in groups.items()], fused=True
+        )
+        # A forward pass writes these itself, before anyone knows whether the step is sound.
+        live = [m for m in model.modules() if m.training]
+        self.buffers = [b.view(-1) for m in live for b in m.buffers(recurse=False) if b.is_floating_point()]
+
+    def begin(self) -> None:
+        self.adamw.zero_grad()
+        self.sound_buffers = torch.cat(self.buffers)
+
+    def finish(self, loss: Tensor, step: int) -> Tensor:
+        """Apply the gradients, or undo the whole step if anything is non-finite. Returns whether it held.
+
+        The choice is made on the device, so the host does not wait for it.
+        """
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None], foreach=True)
+        buffers = total(torch.cat(self.buffers)) / processes()  # which also keeps processes identical
+        sound = (norm + total(loss) + buffers.sum()).isfinite()
+
+        for group in self.adamw.param_groups:
+            group["lr"] = group["peak_lr"] * rate(step, self.cfg)
+        # Fused AdamW reads these two, as it does for GradScaler: it divides by one and skips on the other.
+        vars(self.adamw).update(grad_scale=(norm / self.cfg.clip).clamp(min=1), found_inf=(~sound).float())
+        self.adamw.step()
+        buffers = buffers.where(sound, self.sound_buffers)
+        torch._foreach_copy_(self.buffers, buffers.split([len(b) for b in self.buffers]))
+        return sound
+
+    def state_dict(self) -> dict[str, dict[str, Tensor]]:
+        """By parameter name, so that a run may branch off with more parameters than it had."""
+        return {name: self.adamw.state[p] for name, p in self.parameters.items() if p in self.adamw.state}
+
+    def load_state_dict(self, state: dict[str, dict[str, Tensor]]) -> None:
+        for name in state.keys() & self.parameters.keys():
+            p = self.parameters[name]
+            self.adamw.state[p] = {key: value.to(p.device) for key, value in state[name].items()}

@@ -1,0 +1,109 @@
+"""What a run starts from: its settings, its data and its first weights, each checked before the slow work."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rtdetr import RTDETR
+from rtdetr.weights import COCO, IMAGENET
+
+from .config import RUNTIME, Config, configure, default_out
+from .data import catalog, index
+from .data.records import Dataset, key, parse_classes
+
+
+class Data(NamedTuple):
+    source: Dataset
+    target: Dataset | None  # without labels; None if the method has no use for it
+    val: Dataset | None  # the target's labelled val split: scored and shown, never acted on
+
+
+def settle(given: dict[str, Any]) -> Config:
+    """A new run's settings, or those of the run that is being resumed."""
+    out = Path(given.get("out") or default_out(given))
+    if not (out / "config.json").exists():
+        if given.get("resume") and not given.get("src"):
+            raise FileNotFoundError(f"there is no run to resume in {out}")
+        if (out / "last.pt").exists():
+            raise FileExistsError(f"{out} holds a checkpoint but no config.json: choose another --out")
+        if not given.get("src"):
+            raise ValueError("--src is required (see --help)")
+        if "steps" in given and "epochs" in given:
+            raise ValueError("give --steps or --epochs, not both")
+        cfg = configure(**given)
+        if cfg.uses_target and not cfg.tgt:
+            raise ValueError(f"--method {cfg.method} needs --tgt")
+        return cfg
+
+    if not given.get("resume"):
+        raise FileExistsError(f"{out} already holds a run: add --resume, or choose another --out")
+    saved = json.loads((out / "config.json").read_bytes())
+    cfg = configure(**saved | given | {"out": str(out)})
+    old = asdict(configure(**saved))
+    if changed := [name for name in given if name not in RUNTIME and getattr(cfg, name) != old[name]]:
+        conflicts = ", ".join(f"--{name.replace('_', '-')} was {old[name]!r}, not {given[name]!r}" for name in changed)
+        raise ValueError(f"cannot resume {out} with other settings: {conflicts}")
+    return cfg
+
+
+def load_data(cfg: Config) -> Data:
+    src, tgt = (catalog.find(name, cfg.data_root, cfg.fog) if name else None for name in (cfg.src, cfg.tgt))
+    assert src is not None
+    source = index.load(src, "train")
+    if not source.counts.any():
+        raise ValueError(f"{source.name} has no labels. {catalog.download_hint(cfg.src, cfg.data_root)}")
+    groups = parse_classes(cfg.classes, source.classes)
+    target = index.load(tgt, "train", labels=False) if tgt and cfg.uses_target else None
+    val = index.load(tgt, "val") if tgt and "val" in tgt.splits else None
+
+    known = {key(name) for name in source.classes}
+    if cfg.classes != catalog.usual_classes(cfg.src, cfg.tgt):
+        check_classes(groups, source, val)
+    if not (selected := source.select(groups)).counts.any():
+        raise ValueError(f"{source.name} has no boxes of {', '.join(groups)}, only of {', '.join(sorted(known))}")
+    return Data(selected, target, scorable(val, groups) if val and val.counts.any() else None)
+
+
+def check_classes(groups: dict[str, list[str]], source: Dataset, val: Dataset | None = None) -> None:
+    """A misspelt name would otherwise train as an empty class, or silently merge nothing."""
+    in_source = set(map(key, source.classes))
+    anywhere = in_source | set(map(key, val.classes if val else []))
+    for name, members in groups.items():
+        unknown = [name] if in_source.isdisjoint(members) else [m for m in members[1:] if m not in anywhere]
+        if unknown:
+            raise ValueError(f"--classes: {source.name} has no {unknown[0]!r}, only {', '.join(source.classes)}")
+
+
+def scorable(data: Dataset, groups: dict[str, list[str]]) -> Dataset:
+    if not data.counts.any():
+        raise ValueError(f"{data.name} has no labels to score against")
+    if not (selected := data.select(groups)).counts.any():
+        raise ValueError(
+            f"{data.name} has none of the classes {', '.join(groups)}, only {', '.join(data.classes)}: "
+            "match them with --classes NAME=OTHER"
+        )
+    return selected
+
+
+def first_student(cfg: Config, classes: list[str]) -> RTDETR:
+    if cfg.weights == "none":
+        return RTDETR(cfg.model, classes, cfg.shape)
+    name = cfg.weights
+    if name in ("coco", "imagenet"):
+        if cfg.model not in (COCO if name == "coco" else IMAGENET):
+            raise ValueError(f"--model {cfg.model} has no {name} weights")
+        name = cfg.model if name == "coco" else IMAGENET[cfg.model]
+    student = RTDETR.from_pretrained(name, classes, cfg.model)
+    student.size = cfg.shape
+    return student
+
+
+def freeze(student: RTDETR, cfg: Config) -> RTDETR:
+    """As in RT-DETR's recipe, a pretrained backbone keeps its stem and its norms."""
+    if cfg.weights != "none":
+        student.backbone.stem.requires_grad_(False)
+        student.freeze_norms(student.backbone)
+    if cfg.freeze_norms:
+        student.freeze_norms(student)
+    return student

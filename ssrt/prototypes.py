@@ -1,0 +1,53 @@
+"""What each class looks like to the decoder, learnt on the labelled source (SSRT-DETR §3.4).
+
+    mean_c = average of the normalised queries matched to class c with confidence ≥ τ_src
+    p_c   <- normalise((1 - β) · p_c + β · mean_c)
+
+A prototype is zero until its class has been seen. `level` is our addition: the running mean
+confidence on true objects, which lets thresholds follow a detector from timid to sure.
+
+Shapes: B images, M box slots, K classes, D channels.
+
+>>> prototypes = Prototypes(classes=2, dim=2)
+>>> queries, labels = torch.tensor([[[3.0, 4.0]]]), torch.tensor([[1]])
+>>> prototypes.update(queries, labels, scores=torch.tensor([[0.9]]), mask=torch.tensor([[True]]))
+>>> prototypes.vectors
+tensor([[0.0000, 0.0000],
+        [0.6000, 0.8000]])
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Prototypes(nn.Module):
+    vectors: Tensor  # (K, D)
+    level: Tensor  # ()
+
+    def __init__(self, classes: int, dim: int, beta: float = 0.7, tau_src: float = 0.4) -> None:
+        super().__init__()
+        self.beta, self.tau_src = beta, tau_src
+        self.register_buffer("vectors", torch.zeros(classes, dim))
+        self.register_buffer("level", torch.tensor(0.5))
+
+    @torch.no_grad()
+    def update(
+        self,
+        queries: Tensor,  # (B, M, D): the query matched to each true box
+        labels: Tensor,  # (B, M)
+        scores: Tensor,  # (B, M): that query's confidence in the true class
+        mask: Tensor,  # (B, M), False in padding
+        total: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
+    ) -> None:
+        classes = torch.arange(len(self.vectors), device=labels.device)
+        member = ((labels[..., None] == classes) & (mask & (scores >= self.tau_src))[..., None]).float()  # (B, M, K)
+        sums = total(torch.einsum("bmk,bmd->kd", member, F.normalize(queries.float(), dim=-1)))
+        count = total(member.sum((0, 1)))[:, None]  # (K, 1)
+        updated = F.normalize((1 - self.beta) * self.vectors + self.beta * sums / count.clamp(min=1), dim=-1)
+        self.vectors.copy_(updated.where(count > 0, self.vectors))
+
+        boxes = total(mask.sum())
+        self.level += 0.02 * total((scores - self.level).where(mask, 0).sum()) / boxes.clamp(min=1)

@@ -1,0 +1,149 @@
+"""A run's account of itself: the progress bar, metrics.jsonl, warnings and pictures."""
+
+import json
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from . import draw
+from .cap import STAGES, PseudoLabels, View
+from .config import Config
+from .files import atomic
+from .metrics import Scores, table
+from .runtime import processes, total
+
+PATIENCE = 5  # non-finite steps in a row that end a run
+
+
+class Teaching(NamedTuple):
+    """What the teacher saw in a step, and what came of it."""
+
+    real: Tensor  # (B, 3, H, W)
+    fake: Tensor
+    candidates: View  # its detections, on the fake view if CAP is on
+    pseudo: PseudoLabels
+
+
+def teaching_stats(teaching: Teaching, cap: bool) -> dict[str, Tensor]:
+    """Sums over the batch, still on the device."""
+    logits, pseudo = teaching.candidates.logits, teaching.pseudo
+    classes = torch.arange(logits.shape[-1], device=logits.device)
+    stats = {
+        "kept": ((pseudo.labels[..., None] == classes) & pseudo.mask[..., None]).sum((0, 1)),  # (K,)
+        "quality": (pseudo.quality * pseudo.mask.sum(1)).sum(),
+    }
+    for i, stage in enumerate(STAGES[:-1] if cap else []):
+        stats[stage] = (F.one_hot(logits.argmax(-1), len(classes)) * (pseudo.passed > i)[..., None]).sum((0, 1))
+    return stats
+
+
+class Report:
+    def __init__(self, out: Path | None, cfg: Config, classes: list[str], step: int) -> None:
+        """Only the process that is given `out` prints and writes."""
+        self.out, self.cfg, self.classes = out, cfg, classes
+        self.window: list[dict[str, Tensor]] = []
+        self.rows: list[dict[str, Any]] = []
+        self.failures = 0
+        self.warned: Counter[str] = Counter()
+        if out:  # rows after the checkpoint will be written again, and a kill may have torn the last one
+            (log := out / "metrics.jsonl").touch()
+            whole = log.read_text().split("\n")[:-1]
+            self.rows = [row for row in map(json.loads, whole) if row["step"] <= step]
+            with atomic(log) as stream:
+                stream.write("".join(json.dumps(row) + "\n" for row in self.rows).encode())
+        self.bar = tqdm(total=cfg.steps, initial=step, disable=not out, unit="step", dynamic_ncols=True)
+        if not find_spec("matplotlib"):
+            self.say("install matplotlib to get curves.png")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.bar.close()
+
+    def say(self, text: str) -> None:
+        if self.out:
+            self.bar.write(text)
+
+    def add(self, stats: dict[str, Tensor]) -> None:
+        # A CUDA graph would overwrite its outputs in the next step.
+        self.window.append({name: x.clone() for name, x in stats.items()} if self.cfg.cuda_graphs else stats)
+        self.bar.update()
+
+    def write(self, step: int, scores: Scores | None) -> None:
+        """One row: means over the steps since the last. Here the logged values leave the device."""
+        window, self.window = self.window, []
+        sound = torch.stack([stats["sound"] for stats in window]).bool()
+        for held in sound.tolist():
+            self.failures = 0 if held else self.failures + 1
+            if self.failures >= PATIENCE:
+                broken = [name for name, x in window[-1].items() if not x.isfinite().all()] or ["the gradient"]
+                raise FloatingPointError(
+                    f"{PATIENCE} steps in a row before step {step} were not finite ({', '.join(broken)}). "
+                    "None reached the weights. Try a lower --lr, and check --weights"
+                )
+        row: dict[str, Any] = {"step": step, "skipped": int((~sound).sum())}
+        if sound.any():
+            names = [name for name in window[-1] if name != "sound"]
+            mean = {n: (total(torch.stack([s[n] for s in window])[sound].mean(0)) / processes()).tolist() for n in names}
+            row |= {name: value for name, value in mean.items() if name.startswith(("loss", "accuracy"))}
+            row |= self.pseudo_label_row(mean) if "kept" in mean else {}
+        row |= scores.as_json() if scores else {}
+        self.rows.append(row)
+        if not self.out:
+            return
+        with (self.out / "metrics.jsonl").open("a") as log:
+            log.write(json.dumps(row) + "\n")
+        shown = ("loss", "labels_per_image", "quality", "dam_changed")
+        self.bar.set_postfix({name: f"{row[name]:.3g}" for name in shown if name in row})
+        self.warn(step)
+        if scores:
+            self.say(table({f"step {step}": scores}))
+
+    def pseudo_label_row(self, mean: dict[str, Any]) -> dict[str, Any]:
+        B, kept = self.cfg.batch_size, sum(mean["kept"])
+        row: dict[str, Any] = {"labels_per_image": kept / B}
+        row["funnel"] = {
+            stage: {name: count / B for name, count in zip(self.classes, mean[stage], strict=True)}
+            for stage in STAGES
+            if stage in mean
+        }
+        if self.cfg.cap:
+            row["quality"] = mean["quality"] / (kept or 1)
+            row["agreement"] = sum(mean["paired"]) / (sum(mean["confident"]) or 1)
+        if self.cfg.dam:
+            row["dam_changed"] = mean["dam_changed"] / (kept or 1)
+        return row
+
+    def warn(self, step: int) -> None:
+        """What can be told without target labels. Each warning is repeated ever more rarely."""
+        rows = [row for row in self.rows if "labels_per_image" in row]
+        if not rows or rows[-1]["step"] != step:
+            return
+        counts = [row["labels_per_image"] for row in rows]
+        first, last = sum(counts[:3]) / len(counts[:3]), sum(counts[-3:]) / len(counts[-3:])
+        if not any(counts):
+            stage = next(name for name, count in rows[-1]["funnel"].items() if not any(count.values()))
+            flag = {"confident": "--tau-cls", "paired": "--tau-box", "good": "--tau-q"}.get(stage, "--threshold")
+            kind, text = "empty", f"the target branch is empty: no pseudo-label since the burn-in. Lengthen --burn-in or lower {flag}"
+        elif len(counts) >= 6 and not first / 5 <= last <= 5 * max(first, 2):
+            kind, text = "collapse", f"the teacher may have collapsed: {first:.1f} labels an image have become {last:.1f}"
+        else:
+            return
+        self.warned[kind] += 1
+        if self.warned[kind].bit_count() == 1 or step == self.cfg.steps:
+            self.say(f"warning: {text}")
+
+    def draw(self, teaching: Teaching | None) -> None:
+        if self.out and teaching:
+            draw.teaching_sheet(*teaching, self.classes).save(self.out / "pseudo-labels.jpg", quality=90)
+        if self.out and self.rows and find_spec("matplotlib"):
+            from .plots import curves
+
+            curves(self.rows, self.out / "curves.png")

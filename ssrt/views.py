@@ -1,0 +1,38 @@
+"""From a batch of bytes to the four views of SSRT-DETR: source and target, each real and fake."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rtdetr import Targets
+
+from .config import Config
+from .data.augment import draw_geometry, warp, warp_targets
+from .data.loader import Batch
+from .style import translate
+
+
+class Views(NamedTuple):
+    """Each (B, 3, H, W) in 0..1. A view that the step has no use for is the real one again."""
+
+    source: Tensor
+    source_fake: Tensor
+    target: Tensor
+    target_fake: Tensor
+
+
+def make_views(batch: Batch, cfg: Config) -> tuple[Views, Targets]:
+    source = batch.source.permute(0, 3, 1, 2) / 255  # (B, 3, H, W), or (B, 6, H, W) with offline fakes
+    if batch.target is not None:
+        target = batch.target.permute(0, 3, 1, 2) / 255
+        if cfg.fake and not cfg.src_fake:
+            source = torch.cat([source, translate(source, target[:, :3])], 1)
+        if cfg.cap and not cfg.tgt_fake:
+            target = torch.cat([target, translate(target, source[:, :3])], 1)
+
+    geometry = draw_geometry(source)  # real and fake share it, and so share their boxes
+    source = warp(source, *geometry)
+    target = source if batch.target is None else warp(target, *draw_geometry(target))
+    views = Views(source[:, :3], source[:, -3:], target[:, :3], target[:, -3:])
+    return views, warp_targets(batch.targets, *geometry)
