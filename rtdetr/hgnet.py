@@ -17,11 +17,11 @@ HGNETS = {  # the stem's channels; per stage its hidden channels, output channel
 class Stem(nn.Module):
     def __init__(self, cout: int) -> None:
         super().__init__()
-        self.stem1 = ConvNorm(3, 32, 3, 2, F.relu)
-        self.stem2a = ConvNorm(32, 16, 2, act=F.relu)
-        self.stem2b = ConvNorm(16, 32, 2, act=F.relu)
-        self.stem3 = ConvNorm(64, 32, 3, 2, F.relu)
-        self.stem4 = ConvNorm(32, cout, act=F.relu)
+        self.stem1 = ConvNorm(3, 32, 3, 2, F.relu_)
+        self.stem2a = ConvNorm(32, 16, 2, act=F.relu_)
+        self.stem2b = ConvNorm(16, 32, 2, act=F.relu_)
+        self.stem3 = ConvNorm(64, 32, 3, 2, F.relu_)
+        self.stem4 = ConvNorm(32, cout, act=F.relu_)
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.pad(self.stem1(x), (0, 1, 0, 1))  # 2x2 windows keep the size when padded on one side
@@ -35,13 +35,13 @@ class Block(nn.Module):
     def __init__(self, cin: int, mid: int, cout: int, light: bool, residual: bool) -> None:
         super().__init__()
         self.layers = nn.ModuleList(
-            nn.Sequential(ConvNorm(c, mid), ConvNorm(mid, mid, 5, act=F.relu, groups=mid))
+            nn.Sequential(ConvNorm(c, mid), ConvNorm(mid, mid, 5, act=F.relu_, groups=mid))
             if light
-            else ConvNorm(c, mid, 3, act=F.relu)
+            else ConvNorm(c, mid, 3, act=F.relu_)
             for c in [cin] + 5 * [mid]
         )
-        self.squeeze = ConvNorm(cin + 6 * mid, cout // 2, act=F.relu)
-        self.excite = ConvNorm(cout // 2, cout, act=F.relu)
+        self.squeeze = ConvNorm(cin + 6 * mid, cout // 2, act=F.relu_)
+        self.excite = ConvNorm(cout // 2, cout, act=F.relu_)
         self.residual = residual
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class ConvNorm(nn.Module):
-    """Convolution, BatchNorm, activation. A norm in eval mode is folded into the kernel, which
-    trades a pass over the feature map for a pass over the weights, in training too."""
+    """Convolution, BatchNorm, activation. A norm in eval mode is folded into the kernel, in training
+    too, wherever a pass over the weights is cheaper than one over the feature map."""
 
     def __init__(
         self, cin: int, cout: int, kernel: int = 1, stride: int = 1, act: Activation | None = None, groups: int = 1
@@ -39,7 +39,7 @@ class ConvNorm(nn.Module):
         conv = self.conv
         if conv.bias is not None:  # fused
             x = conv(x)
-        elif self.norm.training:
+        elif self.norm.training or x.numel() < conv.weight.numel():
             x = self.unfolded(x)
         else:
             x = F.conv2d(x, *self.folded(), conv.stride, conv.padding, groups=conv.groups)

@@ -20,16 +20,16 @@ class Block(nn.Module):
         super().__init__()
         if bottleneck:
             mid = cout // 4
-            convs = [ConvNorm(cin, mid, act=F.relu), ConvNorm(mid, mid, 3, stride, F.relu), ConvNorm(mid, cout)]
+            convs = [ConvNorm(cin, mid, act=F.relu_), ConvNorm(mid, mid, 3, stride, F.relu_), ConvNorm(mid, cout)]
         else:
-            convs = [ConvNorm(cin, cout, 3, stride, F.relu), ConvNorm(cout, cout, 3)]
+            convs = [ConvNorm(cin, cout, 3, stride, F.relu_), ConvNorm(cout, cout, 3)]
         self.convs = nn.Sequential(*convs)
         # vd averages before its shortcut, where a strided 1x1 would skip three pixels in four.
         self.pool = nn.AvgPool2d(2) if vd and stride == 2 else nn.Identity()
         self.shortcut = ConvNorm(cin, cout, 1, 1 if vd else stride) if project else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.convs(x) + self.shortcut(self.pool(x)))
+        return F.relu_(self.convs(x) + self.shortcut(self.pool(x)))
 
 
 def resnet(name: str) -> tuple[nn.Module, list[nn.Module], list[int]]:
@@ -37,7 +37,7 @@ def resnet(name: str) -> tuple[nn.Module, list[nn.Module], list[int]]:
     depths, cin, bottleneck, vd = RESNETS[name]
     channels = [cin * 2**i * (4 if bottleneck else 1) for i in range(4)]
     shapes = [(3, 32, 3, 2), (32, 32, 3, 1), (32, cin, 3, 1)] if vd else [(3, cin, 7, 2)]
-    stem = nn.Sequential(*(ConvNorm(*shape, F.relu) for shape in shapes), nn.MaxPool2d(3, 2, 1))
+    stem = nn.Sequential(*(ConvNorm(*shape, F.relu_) for shape in shapes), nn.MaxPool2d(3, 2, 1))
     stages: list[nn.Module] = []
     for i, (depth, cout) in enumerate(zip(depths, channels, strict=True)):
         first = Block(cin, cout, 2 if i else 1, vd or i > 0, bottleneck, vd)
