@@ -160,7 +160,9 @@ class SSRT(nn.Module):
         # 6. The prototypes (§3.4) follow the queries matched to true source boxes.
         query, labels = match[-1, :B, :, None].clamp(min=0), p.targets.labels[:B]
         scores = p.out.logits[:B].take_along_dim(query, 1).gather(2, labels[..., None])[..., 0].sigmoid()
-        self.prototypes.update(p.out.queries[-1, :B].take_along_dim(query, 1), labels, scores, match[-1, :B] >= 0, total)
+        self.prototypes.update(
+            p.out.queries[-1, :B].take_along_dim(query, 1), labels, scores, match[-1, :B] >= 0, total
+        )
 
         stats["loss"] = loss = loss + p.adversarial
         return loss, {name: value.detach().float() for name, value in stats.items()}
@@ -182,6 +184,8 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
     def step(batch: Batch, number: int) -> tuple[dict[str, Tensor], Teaching | None]:
         adaptation = cfg.steps - cfg.burn_in
         t = torch.full((), max(0, number - cfg.burn_in) / max(1, adaptation), device=batch.source.device)
+        if cfg.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         optimizer.begin()
         p = predict(batch, t)
         match = assign(p.cost, p.mask)  # the visit to the host

@@ -20,7 +20,9 @@ class Targets(NamedTuple):
 
     def padded(self, slots: int) -> "Targets":
         extra = slots - self.mask.shape[1]
-        return Targets(F.pad(self.boxes, (0, 0, 0, extra)), F.pad(self.labels, (0, extra)), F.pad(self.mask, (0, extra)))
+        return Targets(
+            F.pad(self.boxes, (0, 0, 0, extra)), F.pad(self.labels, (0, extra)), F.pad(self.mask, (0, extra))
+        )
 
 
 def to_xyxy(cxcywh: Tensor) -> Tensor:

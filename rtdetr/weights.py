@@ -170,8 +170,8 @@ def read_transformers(name: str, state: State, file: Path) -> Weights:
         raise ValueError(f"{name} sets {other}, which this detector does not have")
     state = keys.from_transformers(state)
     eps = config.get("batch_norm_eps", 1e-5)
-    for key in state:  # its backbone's norms use 1e-5 whatever the config says; only variance + eps matters
-        if key.startswith("backbone.") and key.endswith("running_var"):
+    for key in state:  # these norms use 1e-5 whatever the config says; only variance + eps matters
+        if key.startswith(("backbone.", "encoder.project.")) and key.endswith("running_var"):
             state[key] = state[key] + (1e-5 - eps)
     spec = replace(guess_spec(state, name), queries=config.get("num_queries", 300))
     classes = [config["id2label"][str(i)] for i in range(len(config["id2label"]))]

@@ -78,7 +78,9 @@ class AQT(nn.Module):
         stages = [[reverse_gradient(x) for x in maps] for maps in stages]
         positions = [torch.cat([x.flatten(2) for x in maps], 2).transpose(1, 2) for maps in stages]  # (B, N, C)
         # Levels join the batch: (B * levels, C, 16 * 16).
-        channels = [torch.stack([F.adaptive_avg_pool2d(x, POOL).flatten(2) for x in m], 1).flatten(0, 1) for m in stages]
+        channels = [
+            torch.stack([F.adaptive_avg_pool2d(x, POOL).flatten(2) for x in m], 1).flatten(0, 1) for m in stages
+        ]
 
         def read(layers: nn.ModuleList, query: Tensor, inputs: list[Tensor]) -> Tensor:
             after = [query := layer(query, tokens) for layer, tokens in zip(layers, inputs, strict=True)]

@@ -62,7 +62,7 @@ def relative_frequency(counts: Tensor, eps: float = 1e-6) -> Tensor:
 
 def overlaps(a: Tensor, b: Tensor) -> Tensor:
     """(B, n, 4), (B, m, 4) -> IoU (B, n, m)"""
-    return box_iou(box_convert(a, "cxcywh", "xyxy"), box_convert(b, "cxcywh", "xyxy")).nan_to_num(0)
+    return torch.vmap(box_iou)(box_convert(a, "cxcywh", "xyxy"), box_convert(b, "cxcywh", "xyxy")).nan_to_num(0)
 
 
 class CAP(nn.Module):

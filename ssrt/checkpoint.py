@@ -16,7 +16,9 @@ from .files import atomic
 from .optim import Optimizer
 
 
-def save(file: Path, model: nn.Module, teacher: RTDETR, optimizer: Optimizer, cfg: Config, step: int, data: str) -> None:
+def save(
+    file: Path, model: nn.Module, teacher: RTDETR, optimizer: Optimizer, cfg: Config, step: int, data: str
+) -> None:
     """The step and the seed stand for the schedule, the random state and the position in the data."""
     state = {
         "format": FORMAT,
@@ -33,7 +35,9 @@ def save(file: Path, model: nn.Module, teacher: RTDETR, optimizer: Optimizer, cf
         with atomic(file) as stream:
             stream.write(contents.getbuffer())
     except OSError as error:
-        raise OSError(f"cannot write {file}: {error.strerror}. Any earlier checkpoint is whole; --resume from it") from error
+        raise OSError(
+            f"cannot write {file}: {error.strerror}. Any earlier checkpoint is whole; --resume from it"
+        ) from error
 
 
 def load(file: Path) -> dict[str, Any]:

@@ -116,7 +116,9 @@ class Config:
         if burn_in > steps:
             raise ValueError(f"a burn-in of {burn_in} steps is longer than the run's {steps}")
         warmup = self.warmup if self.warmup >= 0 else burn_in // 4
-        return replace(self, steps=steps, burn_in=burn_in, warmup=warmup, eval_every=self.eval_every or max(steps // 10, 500))
+        return replace(
+            self, steps=steps, burn_in=burn_in, warmup=warmup, eval_every=self.eval_every or max(steps // 10, 500)
+        )
 
 
 def parse_size(text: str) -> tuple[int, int]:
@@ -141,7 +143,9 @@ def add_flags(parser: argparse.ArgumentParser, *names: str, defaults: bool = Tru
             options = {"type": float, "nargs": len(get_args(kind)), "metavar": "X"}
         elif get_origin(kind) is Literal:
             options = {"choices": get_args(kind)}
-        help = setting.metadata["help"] + (f" (default: {setting.default})" if setting.default not in (0, -1, "", None) else "")
+        help = setting.metadata["help"] + (
+            f" (default: {setting.default})" if setting.default not in (0, -1, "", None) else ""
+        )
         default = setting.default if defaults else argparse.SUPPRESS
         parser.add_argument("--" + setting.name.replace("_", "-"), default=default, help=help, **options)
 

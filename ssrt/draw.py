@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from colorsys import hsv_to_rgb
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from torch import Tensor
 from rtdetr.boxes import to_xyxy
 
 from .cap import STAGES, PseudoLabels, View
+from .data.images import read_image
+from .data.records import Dataset
 
 Colour = tuple[int, ...] | str
 Mark = tuple[Any, str, Colour]  # xyxy in 0..1, caption, colour
@@ -57,7 +60,9 @@ def to_image(image: Tensor) -> Image.Image:
     return Image.fromarray((image.detach().clamp(0, 1) * 255).byte().permute(1, 2, 0).cpu().numpy())
 
 
-def teaching_sheet(real: Tensor, fake: Tensor, found: View, pseudo: PseudoLabels, classes: Sequence[str]) -> Image.Image:
+def teaching_sheet(
+    real: Tensor, fake: Tensor, found: View, pseudo: PseudoLabels, classes: Sequence[str]
+) -> Image.Image:
     """Left, the real view with the labels kept. Right, the view that proposed them, with those turned down."""
     tiles = []
     for i in range(min(4, len(real))):
@@ -68,4 +73,28 @@ def teaching_sheet(real: Tensor, fake: Tensor, found: View, pseudo: PseudoLabels
         tiles.append(annotate(to_image(real[i]), kept, "real view: kept", 640))
         if not real[i].equal(fake[i]):
             tiles.append(annotate(to_image(fake[i]), rejected, "fake view: rejected", 640))
+    return sheet(tiles, 2)
+
+
+def truth_marks(data: Dataset, i: int) -> list[Mark]:
+    rows = data.rows(i)
+    found = zip(data.boxes[rows] / np.tile(data.sizes[i], 2), data.labels[rows], data.ignore[rows], strict=True)
+    return [(box, "", "grey") if ignore else (box, data.classes[label], colour(label)) for box, label, ignore in found]
+
+
+def contact_sheet(data: Dataset, count: int = 12) -> Image.Image:
+    """Images from all through the set, with their labels; ignore regions are grey."""
+    chosen = np.unique(np.linspace(0, len(data) - 1, count).astype(int))
+    return sheet(
+        [annotate(read_image(data.paths[i]), truth_marks(data, i), Path(data.paths[i]).name, 512) for i in chosen], 3
+    )
+
+
+def worst_sheet(data: Dataset, detections: list[np.ndarray], errors: np.ndarray, count: int = 6) -> Image.Image:
+    """Left, the truth. Right, what was detected."""
+    tiles = []
+    for i in np.argsort(-errors, kind="stable")[:count]:
+        image, rows = read_image(data.paths[i]), detections[i] / [*data.sizes[i], *data.sizes[i], 1, 1]
+        tiles.append(annotate(image, truth_marks(data, i), f"{Path(data.paths[i]).name}: truth", 640))
+        tiles.append(annotate(image, detection_marks(rows, data.classes), f"detected: {errors[i]} errors", 640))
     return sheet(tiles, 2)

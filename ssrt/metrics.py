@@ -73,7 +73,9 @@ def score(detections: list[np.ndarray], data: Dataset) -> Scores:
     crowd = ({"iscrowd": int(ignore)} for ignore in data.ignore)
     with redirect_stdout(io.StringIO()):
         truth = as_coco(data, zip(data.image, data.boxes, data.labels, crowd, strict=True))
-        found = as_coco(data, ((i, r[:4], r[5], {"score": r[4]}) for i, rows in enumerate(detections) for r in rows.tolist()))
+        found = as_coco(
+            data, ((i, r[:4], r[5], {"score": r[4]}) for i, rows in enumerate(detections) for r in rows.tolist())
+        )
         result = COCOeval(truth, found, "bbox")
         # We report no AP by size, and skipping it saves three quarters of the time.
         result.params.areaRng, result.params.areaRngLbl, result.params.maxDets = [[0, 1e10]], ["all"], [100]

@@ -31,7 +31,9 @@ def curves(rows: list[dict[str, Any]], file: Path) -> None:
     for i, (title, names) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, i, title=title, xlabel="step")
         for name in names:
-            axes.plot(*zip(*((row["step"], row[name]) for row in rows if name in row), strict=True), ".-", label=name, ms=3)
+            axes.plot(
+                *zip(*((row["step"], row[name]) for row in rows if name in row), strict=True), ".-", label=name, ms=3
+            )
         axes.set_ylim(bottom=0)
         axes.legend()
     if funnel:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -34,12 +33,16 @@ def teaching_stats(teaching: Teaching, cap: bool) -> dict[str, Tensor]:
     """Sums over the batch, still on the device."""
     logits, pseudo = teaching.candidates.logits, teaching.pseudo
     classes = torch.arange(logits.shape[-1], device=logits.device)
+
+    def per_class(labels: Tensor, mask: Tensor) -> Tensor:
+        return ((labels[..., None] == classes) & mask[..., None]).sum((0, 1))  # (K,)
+
     stats = {
-        "kept": ((pseudo.labels[..., None] == classes) & pseudo.mask[..., None]).sum((0, 1)),  # (K,)
+        "kept": per_class(pseudo.labels, pseudo.mask),
         "quality": (pseudo.quality * pseudo.mask.sum(1)).sum(),
     }
     for i, stage in enumerate(STAGES[:-1] if cap else []):
-        stats[stage] = (F.one_hot(logits.argmax(-1), len(classes)) * (pseudo.passed > i)[..., None]).sum((0, 1))
+        stats[stage] = per_class(logits.argmax(-1), pseudo.passed > i)
     return stats
 
 
@@ -91,7 +94,9 @@ class Report:
         row: dict[str, Any] = {"step": step, "skipped": int((~sound).sum())}
         if sound.any():
             names = [name for name in window[-1] if name != "sound"]
-            mean = {n: (total(torch.stack([s[n] for s in window])[sound].mean(0)) / processes()).tolist() for n in names}
+            mean = {
+                n: (total(torch.stack([s[n] for s in window])[sound].mean(0)) / processes()).tolist() for n in names
+            }
             row |= {name: value for name, value in mean.items() if name.startswith(("loss", "accuracy"))}
             row |= self.pseudo_label_row(mean) if "kept" in mean else {}
         row |= scores.as_json() if scores else {}
@@ -131,9 +136,15 @@ class Report:
         if not any(counts):
             stage = next(name for name, count in rows[-1]["funnel"].items() if not any(count.values()))
             flag = {"confident": "--tau-cls", "paired": "--tau-box", "good": "--tau-q"}.get(stage, "--threshold")
-            kind, text = "empty", f"the target branch is empty: no pseudo-label since the burn-in. Lengthen --burn-in or lower {flag}"
+            kind, text = (
+                "empty",
+                f"the target branch is empty: no pseudo-label since the burn-in. Lengthen --burn-in or lower {flag}",
+            )
         elif len(counts) >= 6 and not first / 5 <= last <= 5 * max(first, 2):
-            kind, text = "collapse", f"the teacher may have collapsed: {first:.1f} labels an image have become {last:.1f}"
+            kind, text = (
+                "collapse",
+                f"the teacher may have collapsed: {first:.1f} labels an image have become {last:.1f}",
+            )
         else:
             return
         self.warned[kind] += 1

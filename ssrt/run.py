@@ -57,7 +57,9 @@ class Run(ExitStack):
 
         self.cfg = cfg = cfg.scheduled(len(source), runtime.processes())
         if cfg.compile is None:
-            self.cfg = replace(cfg, compile=cfg.cuda_graphs or cfg.steps - self.step >= runtime.WORTH_COMPILING[device.type])
+            self.cfg = replace(
+                cfg, compile=cfg.cuda_graphs or cfg.steps - self.step >= runtime.WORTH_COMPILING[device.type]
+            )
         self.loader = Loader(cfg, source, target, device)
         self.val_pixels = Pixels(self.val.paths, cfg.shape) if self.val else None
         if self.leader:
@@ -118,7 +120,9 @@ class Run(ExitStack):
         scores = None
         if self.leader and self.val and self.val_pixels and due(cfg.eval_every):
             pixels = (self.val_pixels[i] for i in range(len(self.val)))
-            scores = metrics.score(metrics.in_pixels(metrics.detect(self.state[1], pixels, fast=True), self.val), self.val)
+            scores = metrics.score(
+                metrics.in_pixels(metrics.detect(self.state[1], pixels, fast=True), self.val), self.val
+            )
         if due(cfg.log_every) or due(cfg.eval_every):
             self.report.write(self.step, scores)
         if self.leader and (due(cfg.save_every) or stop):

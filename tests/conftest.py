@@ -25,3 +25,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """A source and a target with different scenes, each a COCO data set. Do not change them."""
+    from helpers import write_coco
+
+    root = tmp_path_factory.mktemp("pair")
+    return write_coco(root / "source"), write_coco(root / "target", seed=1, grey=150)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

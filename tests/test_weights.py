@@ -146,7 +146,9 @@ def test_ultralytics(tmp_path, size):
     assert model.eps == 1e-3
     assert_same_set(model(image), logits[-1, 0], boxes[-1, 0])
     if size == "l":
-        code = "import sys; sys.modules['ultralytics'] = None; import rtdetr; rtdetr.RTDETR.from_pretrained(sys.argv[1])"
+        code = (
+            "import sys; sys.modules['ultralytics'] = None; import rtdetr; rtdetr.RTDETR.from_pretrained(sys.argv[1])"
+        )
         subprocess.run([sys.executable, "-c", code, tmp_path / "peer.pt"], cwd=ROOT, check=True)
 
 

@@ -35,7 +35,12 @@ def read_frames(file: Path) -> list[tuple[str, str | None, list[Box], Path]]:
         data = json.loads(file.read_bytes(), object_hook=shrink)
         frames = data if isinstance(data, list) else [data | {"labels": data["frames"][0].get("objects")}]
         return [
-            (Path(f["name"]).stem, (f.get("attributes") or {}).get("timeofday"), [*filter(None, f.get("labels") or [])], file)
+            (
+                Path(f["name"]).stem,
+                (f.get("attributes") or {}).get("timeofday"),
+                [*filter(None, f.get("labels") or [])],
+                file,
+            )
             for f in frames
         ]
 

@@ -13,9 +13,15 @@ CITYSCAPES = "gtFine_trainvaltest.zip from https://www.cityscapes-dataset.com/do
 BENCHMARKS = {  # usual classes, and what to download
     "cityscapes": (EIGHT, f"leftImg8bit_trainvaltest.zip and {CITYSCAPES}"),
     "foggy": (EIGHT, f"leftImg8bit_trainvaltest_foggy.zip and {CITYSCAPES}"),
-    "kitti": (["car"], "data_object_image_2.zip and data_object_label_2.zip from https://www.cvlibs.net/datasets/kitti/"),
+    "kitti": (
+        ["car"],
+        "data_object_image_2.zip and data_object_label_2.zip from https://www.cvlibs.net/datasets/kitti/",
+    ),
     "sim10k": (["car"], "repro_10k_images.tgz and repro_10k_annotations.tgz from the authors of Driving in the Matrix"),
-    "bdd100k": ([c for c in EIGHT if c != "train"], "bdd100k_images_100k.zip and bdd100k_labels.zip from BDD100K's site"),
+    "bdd100k": (
+        [c for c in EIGHT if c != "train"],
+        "bdd100k_images_100k.zip and bdd100k_labels.zip from BDD100K's site",
+    ),
 }
 
 

@@ -17,7 +17,10 @@ def is_coco(file: Path) -> bool:
         return False
     with file.open("rb") as stream:
         start = stream.read(1 << 16)
-    return bool(re.search(r"instances|annotations", file.name) or re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start))
+    return bool(
+        re.search(r"instances|annotations", file.name)
+        or re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start)
+    )
 
 
 def splits(tree: Tree) -> Splits:
@@ -28,7 +31,9 @@ def splits(tree: Tree) -> Splits:
     if not files:
         return {}
     in_folders = [] if tree.only else [image for image in tree.images() if tree.split_of(image)]
-    found: Splits = {split: partial(Listing, [*map(Entry, paths)]) for split, paths in tree.by_split(in_folders).items()}
+    found: Splits = {
+        split: partial(Listing, [*map(Entry, paths)]) for split, paths in tree.by_split(in_folders).items()
+    }
     return found | {split: partial(read, tree, files[split], split) for split in files}
 
 
@@ -54,7 +59,9 @@ def read(tree: Tree, files: list[Path], split: str) -> Listing:
             for c in categories
             if str(c["id"]) in used or not any(o is not c and o.get("supercategory") == c["name"] for o in categories)
         }
-        images = [(str(i["file_name"]), partial(boxes, i, annotations[str(i["id"])], names), i["id"]) for i in data["images"]]
+        images = [
+            (str(i["file_name"]), partial(boxes, i, annotations[str(i["id"])], names), i["id"]) for i in data["images"]
+        ]
     entries = [Entry(tree.find_image(name, file, split), file, read_boxes, id) for name, read_boxes, id in images]
     return Listing(entries, list(classes), classes)
 
@@ -73,5 +80,7 @@ def boxes(image: dict[str, Any], annotations: list[Any], names: dict[str, str], 
         if as_stored:  # transpose, then mirror as the tag says
             x, y, w, h = y, x, h, w
             x, y = (W - x - w if frame.orientation in (6, 7) else x), (H - y - h if frame.orientation in (7, 8) else y)
-        found.append(Box(names[str(annotation["category_id"])], x, y, x + w, y + h, bool(int(annotation.get("iscrowd") or 0))))
+        found.append(
+            Box(names[str(annotation["category_id"])], x, y, x + w, y + h, bool(int(annotation.get("iscrowd") or 0)))
+        )
     return found

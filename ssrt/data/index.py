@@ -53,7 +53,9 @@ def build(name: str, listing: Listing, labels: bool) -> Dataset:
             notes[remark].append(str(entry.image))
 
     spelling: dict[str, str] = {}  # "Car" and "car" are one class, shown as first met
-    names = [*listing.classes, *sorted({box.name for box in boxes}, key=lambda name: (key(name), name))] if labels else []
+    names = (
+        [*listing.classes, *sorted({box.name for box in boxes}, key=lambda name: (key(name), name))] if labels else []
+    )
     for class_name in names:
         spelling.setdefault(key(class_name), class_name)
     label = {class_name: list(spelling).index(key(class_name)) for class_name in names}

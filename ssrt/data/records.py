@@ -83,7 +83,7 @@ class Dataset:
     ids: list[int | str]
     sizes: np.ndarray  # (images, 2): width and height
     classes: list[str]
-    class_ids: list[int | str]
+    class_ids: list[int | str | None]  # None for a selected class that this set does not have
     boxes: np.ndarray  # (n, 4) xyxy in pixels
     labels: np.ndarray  # (n,)
     ignore: np.ndarray  # (n,)
@@ -109,15 +109,16 @@ class Dataset:
         keep = labels >= 0
         dropped = Counter(self.labels[~keep].tolist())
         notes = {
-            f"dropped: class {self.classes[label]!r} is not selected": [self.paths[i] for i in self.image[self.labels == label]]
+            f"dropped: class {self.classes[label]!r} is not selected": [
+                self.paths[i] for i in self.image[self.labels == label]
+            ]
             for label in dropped
         }
-        spare = 1 + max((i for i in self.class_ids if isinstance(i, int)), default=0)  # for classes new to this set
         ids = dict(zip(mapping.tolist()[::-1], self.class_ids[::-1], strict=True))
         return replace(
             self,
             classes=list(groups),
-            class_ids=[ids.get(i, spare + i) for i in range(len(groups))],
+            class_ids=[ids.get(i) for i in range(len(groups))],
             boxes=self.boxes[keep],
             labels=labels[keep],
             ignore=self.ignore[keep],

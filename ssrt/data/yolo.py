@@ -39,7 +39,11 @@ def from_yaml(tree: Tree, file: Path) -> Splits:
             raise ValueError("names must be a list or a mapping of class names")
         if int(config.get("nc") or len(names)) != len(names):
             raise ValueError(f"nc is {config['nc']}, but there are {len(names)} names")
-    places = {split_name(name): places for name, places in config.items() if name in ("train", "val", "valid", "validation", "test")}
+    places = {
+        split_name(name): places
+        for name, places in config.items()
+        if name in ("train", "val", "valid", "validation", "test")
+    }
     base = file.parent / normal(config.get("path") or ".")
     return {
         split: partial(read_places, tree, file, base, [found] if isinstance(found, str) else found, names)
@@ -83,7 +87,9 @@ def label_file(image: Path) -> Path:
 
 def read(tree: Tree, images: list[Path], names: list[str], files: list[Path]) -> Listing:
     labels = {image: label_file(image) for image in images}
-    return Listing([Entry(image, file, partial(boxes, file, names)) for image, file in labels.items()], names, files=files)
+    return Listing(
+        [Entry(image, file, partial(boxes, file, names)) for image, file in labels.items()], names, files=files
+    )
 
 
 def boxes(file: Path, names: list[str], frame: Frame) -> list[Box]:
@@ -103,5 +109,7 @@ def boxes(file: Path, names: list[str], frame: Frame) -> list[Box]:
                 x1, y1, x2, y2 = cx - w / 2, cy - h / 2, cx + w / 2, cy + h / 2
             else:
                 x1, y1, x2, y2 = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
-            found.append(Box(names[int(label)], x1 * frame.width, y1 * frame.height, x2 * frame.width, y2 * frame.height))
+            found.append(
+                Box(names[int(label)], x1 * frame.width, y1 * frame.height, x2 * frame.width, y2 * frame.height)
+            )
     return found

@@ -1,0 +1,95 @@
+"""Score checkpoints, or a COCO results file, on a labelled data set.
+
+python eval.py runs/cityscapes-foggy-ssrt/last.pt --data foggy
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from rtdetr import RTDETR
+from rtdetr.weights import load_file
+from ssrt import draw, metrics, results
+from ssrt.cli import Parser, plain_errors
+from ssrt.config import add_flags, parse_size
+from ssrt.data import catalog, index
+from ssrt.data.images import in_parallel, read_image, to_pixels
+from ssrt.data.records import Dataset, key, parse_classes
+from ssrt.predict import load_model
+from ssrt.prepare import scorable
+from ssrt.runtime import pick_device
+
+
+def trained_classes(checkpoint: str, model: RTDETR, flag: str) -> dict[str, list[str]]:
+    """The model's classes, with the renaming and merging that it was trained with, unless --classes says otherwise."""
+    if not flag and checkpoint.endswith(".pt"):
+        flag = load_file(Path(checkpoint)).get("config", {}).get("classes", "")
+    groups = parse_classes(flag, model.classes)
+    if unknown := [name for name in groups if key(name) not in map(key, model.classes)]:
+        raise ValueError(f"{checkpoint} has no class {unknown[0]!r}, only {', '.join(model.classes)}")
+    return groups
+
+
+def run_model(model: RTDETR, data: Dataset, size: tuple[int, int], fast: bool) -> list[np.ndarray]:
+    """Each image's detections in its own pixels, labelled as `data` is."""
+    pixels = in_parallel(lambda path: to_pixels(read_image(path), size), data.paths, "detecting")
+    names = list(map(key, data.classes))
+    relabel = np.array([names.index(key(name)) if key(name) in names else -1 for name in model.classes])
+    found = metrics.in_pixels(metrics.detect(model, pixels, fast), data)
+    for rows in found:
+        rows[:, 5] = relabel[rows[:, 5].astype(int)]
+    return [rows[rows[:, 5] >= 0] for rows in found]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(description=__doc__)
+    parser.add_argument("checkpoints", nargs="*", help="the teacher of each is scored; several make one table")
+    parser.add_argument("--data", required=True, help="a benchmark's name or a path")
+    parser.add_argument("--split", help="default: val, or the only one there is")
+    parser.add_argument("--detections", type=Path, help="score this COCO results file instead")
+    parser.add_argument("--size", help="default: the size that it was trained at")
+    parser.add_argument("--float32", action="store_true", help="do not use bfloat16")
+    parser.add_argument("--json", type=Path, help="write the scores here")
+    parser.add_argument("--results", type=Path, help="write the detections here, as COCO results")
+    parser.add_argument("--curves", type=Path, help="draw precision-recall curves in this image")
+    parser.add_argument("--worst", type=Path, help="draw the images with most errors in this image")
+    add_flags(parser, "classes", "data_root", "fog", "device")
+    args = parser.parse_args(argv)
+    if bool(args.checkpoints) == bool(args.detections):
+        parser.error("give either checkpoints or --detections")
+    if len(args.checkpoints) > 1 and (args.results or args.worst):
+        parser.error("--results and --worst take one checkpoint")
+
+    with plain_errors():
+        for file in filter(None, (args.json, args.results, args.curves, args.worst)):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        if args.curves:
+            from ssrt.plots import precision_recall
+        source = catalog.find(args.data, args.data_root, args.fog)
+        models = {name: load_model(name, pick_device(args.device)) for name in args.checkpoints}
+        everything, rows = index.load(source, args.split), {}
+        if args.detections:
+            groups = parse_classes(args.classes or catalog.usual_classes(args.data), everything.classes)
+            data, found = scorable(everything, groups), results.read(args.detections, everything, groups)
+            rows[str(args.detections)] = metrics.score(found, data)
+        for name, model in models.items():
+            data = scorable(everything, trained_classes(name, model, args.classes))
+            found = run_model(model, data, parse_size(args.size) if args.size else model.size, not args.float32)
+            rows[name] = metrics.score(found, data)
+
+        print(f"{data.name}, {len(data):,} images\n{metrics.table(rows)}")
+        last = [*rows.values()][-1]
+        if args.json:
+            scores = {name: row.as_json() for name, row in rows.items()} if len(rows) > 1 else last.as_json()
+            args.json.write_text(json.dumps(scores, indent=1))
+        if args.results:
+            results.write(args.results, found, data)
+        if args.curves:
+            precision_recall(rows, args.curves)
+        if args.worst:
+            draw.worst_sheet(data, found, last.errors).save(args.worst)
+
+
+if __name__ == "__main__":
+    main()
