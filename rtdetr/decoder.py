@@ -67,7 +67,7 @@ class DeformableAttention(nn.Module):
         read = []
         for level, features in enumerate(memory):
             value = self.value_proj(features).unflatten(-1, (self.heads, -1))  # (B, H, W, heads, d)
-            value = value.permute(0, 3, 4, 1, 2).flatten(0, 1).float()  # (B * heads, d, H, W)
+            value = value.movedim(3, 1).flatten(0, 1).movedim(3, 1).float()  # (B * heads, d, H, W), channels last
             sampled = F.grid_sample(value, grid[:, :, level], align_corners=False)  # (B * heads, d, T, POINTS)
             read.append((sampled * weights[:, :, :, level]).sum(-1))
         return self.output_proj(torch.stack(read).sum(0).view(B, D, T).transpose(1, 2))
@@ -129,7 +129,7 @@ class Decoder(nn.Module):
             with torch.no_grad():  # only the winners need gradients, so they are projected again below
                 scores = self.class_heads[0](self.propose(tokens)).amax(-1)
             selected = scores.topk(min(self.spec.queries, len(anchors))).indices  # a very small image has fewer
-        features = self.propose(tokens.take_along_dim(selected[..., None], 1))
+        features = self.propose(tokens.gather(1, selected[..., None].expand(-1, -1, self.spec.dim)))
         return selected, features, anchors.where(inside, 1.0)[selected]
 
     def forward(self, pyramid: list[Tensor], targets: Targets | None = None, selected: Tensor | None = None) -> Output:

@@ -37,6 +37,9 @@ class ConvNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv = self.conv
+        if conv.groups > 1 and x.dtype == torch.bfloat16 and x.is_cpu and x.requires_grad:
+            with torch.autocast("cpu", enabled=False):  # where a depthwise backward pass is 3 to 8 times as fast
+                return self.forward(x.float()).bfloat16()
         if conv.bias is not None:  # fused
             x = conv(x)
         elif self.norm.training or x.numel() < conv.weight.numel():

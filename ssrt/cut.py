@@ -109,7 +109,9 @@ def main(argv: list[str] | None = None) -> None:
                         real = as_tensor(pixels[i][j], device)
                         images = [draw.to_image((x[0] + 1) / 2) for x in (real, model.generator(real)[0])]
                         images[1].save(stream, "PNG", compress_level=1)
-                    tiles += [draw.annotate(x, [], t, 384) for x, t in zip(images, ("real", name), strict=True) if j < 4]
+                    tiles += [
+                        draw.annotate(x, [], t, 384) for x, t in zip(images, ("real", name), strict=True) if j < 4
+                    ]
         draw.sheet(tiles, 4).save(args.out / "preview.jpg", quality=90)
         print(f"look at {args.out / 'preview.jpg'}, then train with --src-fake and --tgt-fake from {args.out}")
 

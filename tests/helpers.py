@@ -62,7 +62,9 @@ def assert_same_weights(a, b):
 
 
 def random_targets(counts, slots, classes=2):
-    boxes = torch.cat([0.3 + 0.4 * torch.rand(len(counts), slots, 2), 0.1 + 0.3 * torch.rand(len(counts), slots, 2)], -1)
+    boxes = torch.cat(
+        [0.3 + 0.4 * torch.rand(len(counts), slots, 2), 0.1 + 0.3 * torch.rand(len(counts), slots, 2)], -1
+    )
     mask = torch.arange(slots) < torch.tensor(counts)[:, None]
     return Targets(boxes * mask[..., None], torch.randint(classes, mask.shape) * mask, mask)
 

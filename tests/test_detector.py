@@ -97,7 +97,9 @@ def test_denoising_queries_leak_nothing():
 def test_positives_are_near_and_negatives_far():
     targets = Targets(torch.tensor([[[0.5, 0.5, 0.2, 0.1]]]), torch.tensor([[0]]), torch.tensor([[True]]))
     noised = noised_queries(targets, 200, 1, 2)
-    moved = (to_xyxy(noised.boxes) - to_xyxy(fill_slots(targets, 400)[0].boxes)).abs()[0] / torch.tensor([0.1, 0.05] * 2)
+    moved = (to_xyxy(noised.boxes) - to_xyxy(fill_slots(targets, 400)[0].boxes)).abs()[0] / torch.tensor(
+        [0.1, 0.05] * 2
+    )
     assert moved[:200].max() <= 1.001 and moved[200:].max() <= 2.001 and moved[200:].median() > 1.2
 
 
@@ -113,7 +115,9 @@ def test_fusing_keeps_the_output():
     torch.testing.assert_close(model.fuse().encode(images)[1], pyramid, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("size", "millions"), [("r18", 20), ("r34", 31), ("r50", 42), ("r101", 76), ("l", 32), ("x", 67)])
+@pytest.mark.parametrize(
+    ("size", "millions"), [("r18", 20), ("r34", 31), ("r50", 42), ("r101", 76), ("l", 32), ("x", 67)]
+)
 def test_sizes_match_the_published_ones(size, millions):
     with torch.device("meta"):
         model = RTDETR(size, [str(i) for i in range(80)])

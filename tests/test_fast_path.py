@@ -39,7 +39,9 @@ def one_step(compile, device="cpu", **settings):
 
 def use_backend(monkeypatch, backend):
     compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, mode, **options: compile(function, backend=backend, **options))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, mode, **options: compile(function, backend=backend, **options)
+    )
 
 
 def test_one_graph_a_side_and_phase_whatever_the_boxes(monkeypatch):
@@ -108,7 +110,9 @@ def test_bfloat16_follows_float32(device):
     assert torch.cosine_similarity(results[0][1], results[1][1], 0) > 0.8
 
 
-@pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def test_generated_kernels_agree_with_eager(device):
     with torch._inductor.config.patch(fallback_random=True), torch.backends.cudnn.flags(True, allow_tf32=False):
         (loss, gradient), (eager_loss, eager_gradient) = (one_step(c, device, **EVERYTHING) for c in (True, False))

@@ -37,7 +37,9 @@ def test_dam_worked_example():
     mask = T([[True, False]])
 
     def added(t, **options):
-        return (domain_aware_cost(standard, mask, student, teacher, T(t), 0.5, **options) - standard)[0, 0, :, 0].tolist()
+        return (domain_aware_cost(standard, mask, student, teacher, T(t), 0.5, **options) - standard)[
+            0, 0, :, 0
+        ].tolist()
 
     assert added(0.0, scale="all") == pytest.approx([0, 0.5 * 4 / 0.5])
     assert added(0.5, scale="all") == pytest.approx([0, 0.5 * 4 / 0.5 / 2])
@@ -87,7 +89,9 @@ def plain_cap(real, fake, prototypes, r, slots, level):
         return box_iou(*(box_convert(x[None], "cxcywh", "xyxy") for x in (a, b))).item()
 
     def candidates(view):
-        found = [(z.max().item(), z.argmax().item(), box, F.normalize(q, dim=0)) for z, box, q in zip(*view, strict=True)]
+        found = [
+            (z.max().item(), z.argmax().item(), box, F.normalize(q, dim=0)) for z, box, q in zip(*view, strict=True)
+        ]
         return [x for x in found if sigmoid(x[0]) >= (0.9 - 0.2 * r[x[1]]) * level]
 
     good = []
@@ -112,7 +116,9 @@ def test_cap_equals_loops(slots):
     pseudo = cap(real, fake, prototypes, slots, level=0.7)
     assert set(pseudo.passed.flatten().tolist()) == {0, 1, 2, 3, 4}  # every stage turns something down
     for b in range(3):
-        q, labels, boxes = zip(*plain_cap([x[b] for x in real], [x[b] for x in fake], prototypes, [0, 0.5, 1], slots, 0.7), strict=True)
+        q, labels, boxes = zip(
+            *plain_cap([x[b] for x in real], [x[b] for x in fake], prototypes, [0, 0.5, 1], slots, 0.7), strict=True
+        )
         assert pseudo.labels[b][pseudo.mask[b]].tolist() == list(labels)
         assert pseudo.boxes[b][pseudo.mask[b]].equal(torch.stack(boxes))
         assert pseudo.quality[b].item() == pytest.approx(sum(q) / len(q), abs=1e-5)

@@ -69,7 +69,7 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], title
     threads = min(16, max(2, torch.get_num_threads()))
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for item in tqdm(items, title, delay=2, leave=False):
+        for item in tqdm(items, title, delay=2, leave=False, mininterval=0.5):
             pending.append(pool.submit(function, item))
             if len(pending) > 4 * threads:
                 yield pending.popleft().result()

@@ -1,0 +1,20 @@
+"""train.py as the tests launch it under torchrun: each process also saves its own final state."""
+
+import os
+import sys
+
+import torch
+
+import train
+from ssrt import runtime
+
+if sys.argv[1] == "fixed":  # random draws that do not depend on the batch, and no rounding to bfloat16
+    torch.rand = lambda *shape, **options: torch.full(shape, 0.4, **options)
+    torch.rand_like = lambda x, **options: torch.full_like(x, 0.4, **options)
+    runtime.has_bfloat16 = lambda device: False
+
+models, make_step = [], train.make_step
+train.make_step = lambda model, optimizer: models.append(model) or make_step(model, optimizer)
+train.main(sys.argv[2:])
+(model,) = models
+torch.save([model.state_dict(), model.ema.teacher.state_dict()], f"{model.cfg.out}/rank{os.environ['RANK']}.pt")

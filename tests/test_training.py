@@ -1,0 +1,231 @@
+"""Whole runs, through the command line: that they learn, stay honest, and survive."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from conftest import ROOT
+from helpers import assert_same_weights, flags, learner, load, random_batch, write_coco
+
+import eval as evaluate
+import train
+from rtdetr import RTDETR
+from ssrt import checkpoint
+from ssrt.config import METHODS
+from ssrt.files import atomic
+
+LONG = ("--steps", 24, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask")
+
+
+def rows(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_runs(pair, tmp_path, method):
+    train.main(flags(*pair, tmp_path, "--method", method))
+    burn_in, last = rows(tmp_path)
+    assert "loss_target" not in burn_in and last["step"] == 6 and "map50" in last
+    switches = METHODS[method]
+    assert (last.get("loss_target", 0) > 0) == ("self_train" in switches)
+    for switch, logged in {
+        "fake": "loss_fake",
+        "cap": "agreement",
+        "dam": "dam_changed",
+        "aqt": "accuracy_space",
+    }.items():
+        assert (logged in last) == (switch in switches)
+    assert load(tmp_path / "last.pt")["teacher"].keys() == RTDETR("nano", ["a", "b"]).state_dict().keys()
+
+
+def test_overfits_a_few_images(tmp_path):
+    data = write_coco(tmp_path / "data", splits=[("train", 4)])
+    train.main(
+        flags(data, data, tmp_path / "run", "--method", "source", "--steps", 300, "--burn-in", 100, "--batch-size", 4)
+    )
+    evaluate.main([str(tmp_path / "run/last.pt"), "--data", str(data), "--json", str(tmp_path / "scores.json")])
+    assert json.loads((tmp_path / "scores.json").read_text())["map50"] > 90
+
+
+def test_target_labels_never_reach_training(pair, tmp_path):
+    scrambled = shutil.copytree(pair[1], tmp_path / "scrambled")
+    for file in scrambled.glob("annotations/*.json"):
+        data = json.loads(file.read_text())
+        data["annotations"] = [
+            a | {"category_id": 10 - a["category_id"], "bbox": [1, 2, 9, 9 + i]}
+            for i, a in enumerate(data["annotations"] * 30)
+        ]
+        file.write_text(json.dumps(data))
+    for name, target in {"true": pair[1], "scrambled": scrambled, "none": pair[1] / "train"}.items():
+        train.main(flags(pair[0], target, tmp_path / f"run-{name}", "--eval-every", 1))
+        assert_same_weights(tmp_path / "run-true/last.pt", tmp_path / f"run-{name}/last.pt")
+    assert rows(tmp_path / "run-true")[-1]["loss_target"] > 0
+
+
+def test_an_empty_target_branch_is_announced(pair, tmp_path, capsys):
+    train.main(flags(*pair, tmp_path, "--tau-q", 0.7))
+    assert "the target branch is empty" in (shown := capsys.readouterr().out) and "--tau-q" in shown
+
+
+def test_a_shared_burn_in_equals_a_run_of_ones_own(pair, tmp_path):
+    train.main(flags(*pair, tmp_path / "source", "--method", "source"))
+    train.main(flags(*pair, tmp_path / "branch", "--aqt", "--start-from", tmp_path / "source/burn-in.pt"))
+    train.main(flags(*pair, tmp_path / "own", "--aqt"))
+    assert_same_weights(tmp_path / "branch/last.pt", tmp_path / "own/last.pt")
+
+
+@pytest.fixture(scope="module")
+def undisturbed(pair, tmp_path_factory):
+    train.main(flags(*pair, out := tmp_path_factory.mktemp("undisturbed"), *LONG))
+    return out
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_resuming_is_bit_identical(pair, undisturbed, tmp_path, how):
+    log = tmp_path / "metrics.jsonl"
+    process = subprocess.Popen([sys.executable, "train.py", *flags(*pair, tmp_path, *LONG)], cwd=ROOT)
+    while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= 7):
+        time.sleep(0.01)
+    process.send_signal(how)
+    assert process.wait() == (-how if how == signal.SIGKILL else 128 + how)
+    assert (5 if how == signal.SIGKILL else 7) <= load(tmp_path / "last.pt")["step"] < 24
+    with log.open("a") as stream:
+        stream.write('{"step": 9, "lo')
+    train.main(["--out", str(tmp_path), "--resume"])
+    assert_same_weights(undisturbed / "last.pt", tmp_path / "last.pt")
+    assert rows(tmp_path) == rows(undisturbed)
+
+
+def test_a_run_is_never_overwritten_or_bent(pair, undisturbed):
+    with pytest.raises(SystemExit, match="already holds a run"):
+        train.main(flags(*pair, undisturbed))
+    with pytest.raises(SystemExit, match=r"--seed was 0, not 1, --lr was 0\.002, not 0\.1"):
+        train.main(flags(*pair, undisturbed, *LONG, "--resume", "--seed", 1, "--lr", 0.1))
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, tmp_path):
+    file, limits = shutil.copy(undisturbed / "last.pt", tmp_path / "last.pt"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    model, optimizer = learner()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))  # writes fail part of the way, as on a full disk
+    try:
+        with pytest.raises(OSError, match="cannot write"):
+            checkpoint.save(file, model, model.ema.teacher, optimizer, model.cfg, 1, "")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert_same_weights(file, undisturbed / "last.pt")
+    assert list(tmp_path.iterdir()) == [file]
+
+
+def test_a_newer_format_is_refused(undisturbed, tmp_path):
+    with atomic(tmp_path / "new.pt") as stream:
+        torch.save(load(undisturbed / "last.pt") | {"format": 99}, stream)
+    with pytest.raises(ValueError, match="format 99"):
+        RTDETR.from_pretrained(tmp_path / "new.pt")
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+def test_a_non_finite_step_changes_nothing(where):
+    model, optimizer = learner(tau_src=0, aqt=True)
+    step = train.make_step(model, optimizer)
+    step(random_batch(), 0)
+
+    def state():
+        everything = [*model.state_dict().values(), *model.ema.teacher.state_dict().values()]
+        everything += [x for moments in optimizer.state_dict().values() for x in moments.values()]
+        return [x.clone() for x in everything if x.is_floating_point()]
+
+    before, stem = state(), model.student.backbone.stem
+    if where == "forward":
+        hook = stem.register_forward_hook(lambda module, inputs, output: output * torch.nan)
+    else:
+        hook = next(stem.parameters()).register_hook(lambda gradient: gradient * torch.inf)
+    assert not step(random_batch(), 1)[0]["sound"]
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    hook.remove()
+    assert step(random_batch(), 2)[0]["sound"] and not state()[5].equal(before[5])
+
+
+def test_repeated_non_finite_steps_stop_the_run(pair, tmp_path):
+    with pytest.raises(SystemExit, match=r"not finite \(loss_source.*--lr"):
+        train.main(flags(*pair, tmp_path, "--lr", 1e30, "--steps", 20, "--log-every", 1))
+
+
+def test_out_of_memory_says_what_to_lower(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "assign", lambda *_: torch.empty(2**50))
+    with pytest.raises(SystemExit, match="lower --batch-size"):
+        train.main(flags(*pair, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        ("--size 100", "multiples of 32"),
+        ("--batch-size 0", "--batch-size must lie in"),
+        ("--lr nan", "--lr must lie in"),
+        ("--tgt nowhere", "nowhere is neither a path"),
+        ("--classes red,grene", "has no 'grene'"),
+        ("--weights absent.pt", "no weights at"),
+        ("--weights coco", "nano has no coco weights"),
+        ("--device tpu", "--device is"),
+        ("--burn-in 7", "longer than the run"),
+        ("--src-fake nowhere", "not a folder"),
+    ],
+)
+def test_bad_flags_get_one_line(pair, tmp_path, more, message):
+    with pytest.raises(SystemExit, match=message) as error:
+        train.main(flags(*pair, tmp_path / "run", *more.split()))
+    assert "\n" not in str(error.value) and not (tmp_path / "run").exists()
+
+
+def torchrun(processes, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes)]
+    launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([*launcher, "tests/rank.py", *arguments], cwd=ROOT, env=environment, check=True, timeout=200)
+
+
+def test_two_processes_equal_one_at_twice_the_batch(pair, tmp_path):
+    """Some images have no boxes, so that in some steps a process has no labels."""
+    source = shutil.copytree(pair[0], tmp_path / "source")
+    data = json.loads((file := source / "annotations/instances_train.json").read_text())
+    file.write_text(json.dumps(data | {"annotations": data["annotations"][:5]}))
+    same = [
+        "--freeze-norms",
+        "--tau-src",
+        0,
+        "--rho",
+        0.5,
+        "--aqt",
+        "--steps",
+        4,
+        "--burn-in",
+        1,
+        "--lr",
+        1e-4,
+        "--log-every",
+        1,
+    ]
+    for processes in (1, 2):
+        torchrun(
+            processes,
+            "fixed",
+            *flags(source, pair[1], tmp_path / str(processes), *same, "--batch-size", 2 // processes),
+        )
+    one, two = (load(tmp_path / name / "last.pt") for name in "12")
+    for a, b in zip(rows(tmp_path / "1"), rows(tmp_path / "2"), strict=True):
+        assert a["loss"] == pytest.approx(b["loss"], rel=1e-3)
+    moments = [torch.cat([state["exp_avg"].flatten() for state in run["optimizer"].values()]) for run in (one, two)]
+    assert (moments[0] - moments[1]).norm() < 0.01 * moments[0].norm()
+    torch.testing.assert_close(one["model"], two["model"], atol=5e-4, rtol=0)
+
+
+def test_processes_stay_identical(pair, tmp_path):
+    torchrun(2, "default", *flags(*pair, tmp_path))
+    torch.testing.assert_close(load(tmp_path / "rank0.pt"), load(tmp_path / "rank1.pt"), rtol=0, atol=0)
