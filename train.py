@@ -58,12 +58,12 @@ class SSRT(nn.Module):
         self.prototypes = Prototypes(len(counts), spec.dim, cfg.beta, cfg.tau_src)
         self.cap = CAP(counts, cfg.tau_cls, cfg.tau_box, cfg.tau_proto, cfg.tau_q, cfg.kappa, cfg.temperature)
         self.aqt = AQT(spec.encoder_dim, spec.dim, 2, spec.layers, cfg.aqt_weights, cfg.aqt_gamma) if cfg.aqt else None
-        self.bfloat16 = runtime.has_bfloat16(device)
+        self.mixed_precision = runtime.has_bfloat16(device)
         self.to(device).train()
 
     def autocast(self, like: Tensor) -> torch.autocast:
         """Only networks run in bfloat16. Boxes, costs and losses stay in float32."""
-        return torch.autocast(like.device.type, torch.bfloat16, enabled=self.bfloat16)
+        return torch.autocast(like.device.type, torch.bfloat16, enabled=self.mixed_precision)
 
     @torch.no_grad()
     def teach(self, real: Tensor, fake: Tensor, slots: int) -> tuple[Teaching, list[Tensor]]:

@@ -32,10 +32,13 @@ def as_batch(images: Tensor, targets: Targets) -> dict[str, Tensor]:
     }
 
 
-def training_step(model: Any, device: torch.device, tuned: bool, compile: bool) -> Callable[[Batch], object]:
+def training_step(
+    model: Any, device: torch.device, tuned: bool, frozen: bool, compile: bool
+) -> Callable[[Batch], object]:
     """It does less than our step: no augmentation, translation, CAP or DAM. Its best 18 detections are the labels.
 
-    Tuned: bfloat16, channels-last, branches in one batch, fused AdamW, and the stem and backbone norms frozen as ours are.
+    Tuned: bfloat16, channels-last, branches in one batch, fused AdamW.
+    Frozen: the stem and the backbone's norms do not train, as in our recipe and unlike in its own.
     """
     from ultralytics.utils.torch_utils import ModelEMA, attempt_compile
 
@@ -43,7 +46,7 @@ def training_step(model: Any, device: torch.device, tuned: bool, compile: bool) 
     layout = torch.channels_last if tuned else torch.contiguous_format
     model.train().to(memory_format=layout)
     ema = ModelEMA(model)
-    if tuned:
+    if frozen:
         model.model[0].requires_grad_(False)
         for module in model.model[:10].modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -69,7 +72,8 @@ def training_step(model: Any, device: torch.device, tuned: bool, compile: bool) 
             if batch.target is not None:
                 views = [target, 1 - target]
                 with torch.no_grad():
-                    boxes, logits = [teacher(x)[1] for x in ([torch.cat(views)] if tuned else views)][0][:2]
+                    outputs = [teacher(x)[1] for x in ([torch.cat(views)] if tuned else views)]
+                boxes, logits = outputs[0][:2]
                 scores, labels = logits[-1, : len(target)].max(-1)
                 best = scores.topk(18).indices
                 pseudo = Targets(boxes[-1, : len(target)].float(), labels, labels >= 0).take(best)

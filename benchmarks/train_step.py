@@ -35,6 +35,7 @@ from train import SSRT, make_step
 
 TASKS = {  # batch size, and who takes part
     "step": (2, ("ours", "peer_default", "peer_tuned")),
+    "step_frozen": (2, ("ours", "peer_frozen")),
     "source": (16, ("ours", "peer_default")),
     "inference": (1, ("ours", "peer")),
     "inference_float32": (1, ("ours", "peer")),
@@ -68,7 +69,7 @@ def calibrated(model: Any, device: torch.device) -> Any:
 
 
 def contender(task: str, name: str, device: torch.device, args: argparse.Namespace) -> Callable[[Batch], Any]:
-    if name in ("ours", "peer_tuned"):
+    if name in ("ours", "peer_tuned", "peer_frozen"):
         runtime.pick_device(str(device))  # the allocator and cuDNN settings that our commands make
     if name == "ours":
         model = calibrated(RTDETR("l", list("abcdefgh")).to(device), device).to(memory_format=torch.channels_last)
@@ -83,7 +84,8 @@ def contender(task: str, name: str, device: torch.device, args: argparse.Namespa
         )
         return torch.no_grad()(autocast(lambda batch: detect(batch.source.permute(0, 3, 1, 2).contiguous() / 255)))
     if name != "ours":
-        return peer.training_step(model, device, name == "peer_tuned", name == "peer_tuned" and args.peer_compile)
+        tuned = name != "peer_default"
+        return peer.training_step(model, device, tuned, name == "peer_frozen", tuned and args.peer_compile)
     # CAP's gates are open, since an untrained teacher would pass none of them.
     settings = {
         "tau_cls": (0, 0),
@@ -112,7 +114,7 @@ def start(task: str, name: str, device: torch.device, args: argparse.Namespace) 
 
 def turn(number: int) -> dict[str, float]:
     device = Worker.device
-    batch = random_batch(number, TASKS[Worker.task][0], Worker.task == "step", device)
+    batch = random_batch(number, TASKS[Worker.task][0], Worker.task.startswith("step"), device)
     torch.get_device_module(device).synchronize()
     began = time.perf_counter()
     result = Worker.run(batch)
@@ -182,9 +184,9 @@ def main() -> None:
         result = race(task, device, args)
         results |= result if task == "step" else {task: result}
         for who in TASKS[task][1]:
-            seconds = result[f"{who}_s"]
+            seconds, peak = result[f"{who}_s"], result[f"{who}_peak_gb"]
             print(
-                f"{task:18}{who:13}{seconds:9.4f} s {seconds / result['ours_s']:6.2f}x {result[f'{who}_peak_gb']:6.1f} GB",
+                f"{task:18}{who:13}{seconds:9.4f} s {seconds / result['ours_s']:6.2f}x {peak:6.1f} GB",
                 flush=True,
             )
         if args.json:

@@ -12,11 +12,49 @@ GLASS, TYRE, SKIN = (40, 60, 80), (15, 15, 15), (215, 170, 135)
 WHEELS = [("ellipse", (0.1, 0.7, 0.3, 1), TYRE), ("ellipse", (0.7, 0.7, 0.9, 1), TYRE)]
 # Cityscapes' class id -> how common, width and height in metres, and parts as (shape, box, colour or own paint).
 THINGS: dict[int, tuple[float, float, float, list[Any]]] = {
-    24: (0.3, 0.9, 2.0, [("rectangle", (0.2, 0.6, 0.8, 1), GLASS), ("rectangle", (0, 0.22, 1, 0.62), None), ("ellipse", (0.25, 0, 0.75, 0.24), SKIN)]),
-    26: (0.4, 3.2, 1.5, [("rectangle", (0.2, 0, 0.8, 0.5), None), ("rectangle", (0.28, 0.1, 0.72, 0.4), GLASS), ("rectangle", (0, 0.42, 1, 0.85), None), *WHEELS]),
-    27: (0.15, 4.0, 2.4, [("rectangle", (0, 0, 0.68, 0.85), None), ("rectangle", (0.72, 0.3, 1, 0.85), None), ("rectangle", (0.8, 0.36, 0.97, 0.55), GLASS), *WHEELS]),
-    28: (0.15, 4.8, 2.4, [("rectangle", (0, 0, 1, 0.85), None), *[("rectangle", (x, 0.15, x + 0.15, 0.45), GLASS) for x in (0.06, 0.3, 0.54, 0.78)], *WHEELS]),
-}  # fmt: skip
+    24: (
+        0.3,
+        0.9,
+        2.0,
+        [
+            ("rectangle", (0.2, 0.6, 0.8, 1), GLASS),
+            ("rectangle", (0, 0.22, 1, 0.62), None),
+            ("ellipse", (0.25, 0, 0.75, 0.24), SKIN),
+        ],
+    ),
+    26: (
+        0.4,
+        3.2,
+        1.5,
+        [
+            ("rectangle", (0.2, 0, 0.8, 0.5), None),
+            ("rectangle", (0.28, 0.1, 0.72, 0.4), GLASS),
+            ("rectangle", (0, 0.42, 1, 0.85), None),
+            *WHEELS,
+        ],
+    ),
+    27: (
+        0.15,
+        4.0,
+        2.4,
+        [
+            ("rectangle", (0, 0, 0.68, 0.85), None),
+            ("rectangle", (0.72, 0.3, 1, 0.85), None),
+            ("rectangle", (0.8, 0.36, 0.97, 0.55), GLASS),
+            *WHEELS,
+        ],
+    ),
+    28: (
+        0.15,
+        4.8,
+        2.4,
+        [
+            ("rectangle", (0, 0, 1, 0.85), None),
+            *[("rectangle", (x, 0.15, x + 0.15, 0.45), GLASS) for x in (0.06, 0.3, 0.54, 0.78)],
+            *WHEELS,
+        ],
+    ),
+}
 
 
 def draw_scene(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -97,7 +97,7 @@ def rename(state: State, rules: Rules) -> State:
 
 
 def from_official(state: State) -> State:
-    ours = {}
+    ours: State = {}
     for key, value in rename(state, OFFICIAL).items():
         if "in_proj_" in key:  # nn.MultiheadAttention stacks its three projections
             ours |= {key.replace("in_proj_", f"{x}."): part for x, part in zip("qkv", value.chunk(3), strict=True)}

@@ -106,7 +106,7 @@ def load_file(file: Path) -> Any:
     try:
         names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
         with torch.serialization.safe_globals([(type(name, (Inert,), {}), name) for name in names]):
-            return torch.load(file, "cpu", weights_only=True)
+            return torch.load(file, "cpu", weights_only=True, mmap=True)
     except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
         raise ValueError(f"{file} is damaged or is not a checkpoint: {str(error).splitlines()[0]}") from error
 
@@ -181,8 +181,8 @@ def read_transformers(name: str, state: State, file: Path) -> Weights:
 
 def read_ultralytics(name: str, model: Any) -> Weights:
     """`model` is a tree of Inert objects that still have a module's attributes."""
-    state, eps = {}, 1e-5
-    todo = [("", model)]
+    state: State = {}
+    todo, eps = [("", model)], 1e-5
     for prefix, module in todo:
         tensors = module._parameters | module._buffers
         state |= {prefix + key: value.detach().float() for key, value in tensors.items() if value is not None}
@@ -193,15 +193,19 @@ def read_ultralytics(name: str, model: Any) -> Weights:
     return Weights(name, state, guess_spec(state, name), classes, eps=eps).normalised()
 
 
-def read(name: str) -> Weights:
-    """Recognises a file by what it holds."""
+def find(name: str) -> Path:
     file = Path(name) / "model.safetensors" if Path(name).is_dir() else Path(name)
     if not file.exists():
         hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and file.suffix not in (".pt", ".pth", ".safetensors")
         if name not in COCO and not hub_id:
             raise FileNotFoundError(f"no weights at {file}")
         file = download(name)
-    saved = load_file(file)
+    return file
+
+
+def read(name: str) -> Weights:
+    """Recognises a file by what it holds."""
+    saved = load_file(file := find(name))
     if not isinstance(saved, dict):
         raise ValueError(f"{name} holds no weights that this library knows")
     if "format" in saved and "detector" in saved:
@@ -209,7 +213,7 @@ def read(name: str) -> Weights:
         about = saved["detector"]
         return Weights(name, saved["teacher"], Spec(**about["spec"]), about["classes"], about["size"], about["eps"])
 
-    state = saved.get("ema") or saved.get("model") or saved
+    state: Any = saved.get("ema") or saved.get("model") or saved
     if isinstance(state, Inert):
         return read_ultralytics(name, state)
     state = state.get("module", state)

@@ -20,6 +20,8 @@ class Parser(argparse.ArgumentParser):
 def plain_errors() -> Iterator[None]:
     try:
         yield
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (ValueError, OSError, FloatingPointError) as error:
         sys.exit(f"error: {error}")
     except ModuleNotFoundError as error:

@@ -172,6 +172,8 @@ def configure(**given: Any) -> Config:
             if isinstance(number, int | float) and not (low <= number <= high and math.isfinite(number)):
                 raise ValueError(f"--{setting.name.replace('_', '-')} must lie in {low}..{high}, not {number}")
     parse_size(cfg.size)
+    if cfg.steps:
+        cfg.scheduled(images=1)  # its checks need no data then
     if (cfg.cap or cfg.dam or cfg.mask) and not cfg.self_train:
         raise ValueError("--cap, --dam and --mask act on pseudo-labels, so they need --self-train")
     if (cfg.src_fake and not cfg.fake) or (cfg.tgt_fake and not cfg.cap):

@@ -62,4 +62,4 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, dict[str, Tensor]]) -> None:
         for name in state.keys() & self.parameters.keys():
             p = self.parameters[name]
-            self.adamw.state[p] = {key: value.to(p.device) for key, value in state[name].items()}
+            self.adamw.state[p] = {key: value.to(p.device, copy=True) for key, value in state[name].items()}

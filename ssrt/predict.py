@@ -33,7 +33,7 @@ def load_model(checkpoint: str | Path, device: torch.device) -> RTDETR:
 
 class Detector:
     def __init__(self, checkpoint: str | Path, device: str = "auto") -> None:
-        self.model = load_model(checkpoint, pick_device(device))
+        self.model = load_model(checkpoint, pick_device(device, tune=False))
 
     def __call__(self, image: Image.Image, threshold: float = 0.5) -> list[Detection]:
         """Best first."""

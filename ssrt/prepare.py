@@ -2,14 +2,15 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rtdetr import RTDETR
-from rtdetr.weights import COCO, IMAGENET
+from rtdetr import RTDETR, weights
 
 from .config import RUNTIME, Config, configure, default_out
 from .data import catalog, index
+from .data.catalog import Source
 from .data.records import Dataset, key, parse_classes
 
 
@@ -47,9 +48,25 @@ def settle(given: dict[str, Any]) -> Config:
     return cfg
 
 
-def load_data(cfg: Config) -> Data:
-    src, tgt = (catalog.find(name, cfg.data_root, cfg.fog) if name else None for name in (cfg.src, cfg.tgt))
-    assert src is not None
+def find_data(cfg: Config) -> tuple[Source, Source | None]:
+    """Quick: it only lists folders."""
+    for folder in filter(None, (cfg.src_fake, cfg.tgt_fake)):
+        if not Path(folder).is_dir():
+            raise FileNotFoundError(f"{folder} is not a folder of fake views")
+    find = partial(catalog.find, data_root=cfg.data_root, fog=cfg.fog)
+    return find(cfg.src), find(cfg.tgt) if cfg.tgt else None
+
+
+def find_weights(cfg: Config) -> Path | None:
+    name = cfg.weights
+    if name in ("coco", "imagenet"):
+        if cfg.model not in (weights.COCO if name == "coco" else weights.IMAGENET):
+            raise ValueError(f"--model {cfg.model} has no {name} weights")
+        name = cfg.model if name == "coco" else weights.IMAGENET[cfg.model]
+    return None if name == "none" else weights.find(name)
+
+
+def load_data(cfg: Config, src: Source, tgt: Source | None) -> Data:
     source = index.load(src, "train")
     if not source.counts.any():
         raise ValueError(f"{source.name} has no labels. {catalog.download_hint(cfg.src, cfg.data_root)}")
@@ -86,15 +103,8 @@ def scorable(data: Dataset, groups: dict[str, list[str]]) -> Dataset:
     return selected
 
 
-def first_student(cfg: Config, classes: list[str]) -> RTDETR:
-    if cfg.weights == "none":
-        return RTDETR(cfg.model, classes, cfg.shape)
-    name = cfg.weights
-    if name in ("coco", "imagenet"):
-        if cfg.model not in (COCO if name == "coco" else IMAGENET):
-            raise ValueError(f"--model {cfg.model} has no {name} weights")
-        name = cfg.model if name == "coco" else IMAGENET[cfg.model]
-    student = RTDETR.from_pretrained(name, classes, cfg.model)
+def first_student(cfg: Config, file: Path | None, classes: list[str]) -> RTDETR:
+    student = RTDETR.from_pretrained(file, classes, cfg.model) if file else RTDETR(cfg.model, classes)
     student.size = cfg.shape
     return student
 

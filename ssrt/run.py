@@ -37,10 +37,12 @@ class Run(ExitStack):
         start = self.out / "last.pt" if (self.out / "last.pt").exists() else cfg.start_from
         self.saved = checkpoint.load(Path(start)) if start else None
         self.step = self.saved["step"] if self.saved else 0
-        source, target, self.val = prepare.load_data(cfg)
+        found = prepare.find_data(cfg)
+        weights = None if self.saved else prepare.find_weights(cfg)
+        source, target, self.val = prepare.load_data(cfg, *found)
         self.counts = torch.from_numpy(source.counts)
         names = [[Path(path).name for path in data.paths] for data in (source, target) if data]
-        self.data_digest = digest((names, source.classes, source.boxes.tobytes(), source.labels.tobytes()))
+        self.data_digest = digest((names, source.boxes.tobytes(), source.labels.tobytes(), runtime.processes()))
 
         torch.manual_seed(cfg.seed)
         if self.saved:
@@ -48,18 +50,21 @@ class Run(ExitStack):
             if (Spec(**about["spec"]), about["classes"]) != (SPECS[cfg.model], source.classes):
                 raise ValueError(f"{start} has another --model, or other classes: {', '.join(about['classes'])}")
             if start != cfg.start_from and self.saved["data"] != self.data_digest:
-                raise ValueError(f"the images or labels have changed since {start}; --start-from it in a new --out")
+                raise ValueError(
+                    f"the images, the labels or the number of processes have changed since {start}: "
+                    "to go on regardless, --start-from it in a new --out"
+                )
             student = RTDETR(cfg.model, source.classes, cfg.shape, about["eps"])
             cfg = replace(cfg, burn_in=self.step) if cfg.burn_in < 0 else cfg
         else:
-            student = prepare.first_student(cfg, source.classes)
+            student = prepare.first_student(cfg, weights, source.classes)
         self.student = prepare.freeze(student, cfg).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
         self.cfg = cfg = cfg.scheduled(len(source), runtime.processes())
+        if self.step > cfg.steps:
+            raise ValueError(f"{start} is at step {self.step}, past this run's end at {cfg.steps}")
         if cfg.compile is None:
-            self.cfg = replace(
-                cfg, compile=cfg.cuda_graphs or cfg.steps - self.step >= runtime.WORTH_COMPILING[device.type]
-            )
+            self.cfg = replace(cfg, compile=cfg.cuda_graphs or runtime.worth_compiling(device, cfg.steps - self.step))
         self.loader = Loader(cfg, source, target, device)
         self.val_pixels = Pixels(self.val.paths, cfg.shape) if self.val else None
         if self.leader:

@@ -1,5 +1,6 @@
 """The hardware: device, precision, compilation and processes. The model knows nothing of these."""
 
+import atexit
 import ctypes
 import os
 import platform
@@ -10,23 +11,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# A run shorter than this many steps ends before compiling has paid for itself.
-WORTH_COMPILING = {"cuda": 5_000, "cpu": 20_000}
 
-
-def pick_device(name: str = "auto") -> torch.device:
+def pick_device(name: str = "auto", tune: bool = True) -> torch.device:
+    """`tune` makes settings for the whole process, which a command may and a library should not."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name == "cpu":
-        keep_freed_memory()
+        if tune:
+            keep_freed_memory()
         return torch.device("cpu")
     if kind != "cuda" or not (index := index or os.environ.get("LOCAL_RANK", "0")).isdigit():
         raise ValueError(f"--device is auto, cpu, cuda or cuda:N, not {name!r}")
     if int(index) >= torch.cuda.device_count():
         raise ValueError(f"cannot use cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    torch.cuda.set_device(int(index))
-    torch.backends.cudnn.benchmark = True  # shapes never change
+    if tune:
+        torch.cuda.set_device(int(index))
+        torch.backends.cudnn.benchmark = True  # shapes never change
     return torch.device("cuda", int(index))
 
 
@@ -45,6 +46,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def worth_compiling(device: torch.device, steps: int) -> bool:
+    """Compiling takes minutes. A GPU that waits for Python wins them back; a CPU, busy convolving, does not."""
+    return device.type == "cuda" and steps >= 5_000
+
+
 def compiled(function: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
 
@@ -53,6 +59,7 @@ def join_processes(device: torch.device) -> None:
     """Under torchrun, meet the other processes."""
     if "WORLD_SIZE" in os.environ and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
 
 
 def processes() -> int:

@@ -82,5 +82,5 @@ def learner(method="ssrt", device="cpu", spec="nano", bfloat16=False, **settings
     if cfg.freeze_norms:
         student.freeze_norms(student)
     model = train.SSRT(cfg, student, torch.tensor([30, 10]))
-    model.bfloat16 = bfloat16
+    model.mixed_precision = bfloat16
     return model, Optimizer(model, cfg)

@@ -63,16 +63,38 @@ VARIANTS = {
     "coco windows": ("w/x/img/aachen/a.JPG", {"w/x/train.json": "\ufeff" + json.dumps(coco("C:\\me\\aachen\\a.JPG"))}),
     "coco accents": ("images/cafe\u0301 1.png", {"train.json": coco("caf\u00e9 1.png"), "__MACOSX/._train.json": "\0"}),
     "voc": ("JPEGImages/a.jpg", {"Annotations/a.xml": xml(CAR), "ImageSets/Main/train.txt": "a  1\n"}),
-    "voc beside": ("my a.b.PNG", {"my a.b.xml": xml(voc_object(" car ", ("25.0", 17, 72, 48), "<truncated>0.5</truncated>"))}),
-    "voc parts": ("a.jpg", {"a.xml": xml(voc_object("car", (25, 17, 72, 48), voc_object("wheel", (1, 1, 5, 5)).replace("object", "part")))}),
-    "yolo": ("images/train/a.jpg", {"labels/train/a.txt": ROW, "data.yaml": "path: /home/x/y\ntrain: images/train\nnames:\n  0: car"}),
-    "yolo roboflow": ("train/images/a.jpg", {"train/labels/a.txt": ROW, "data.yaml": "train: ../train/images\nnc: 1\nnames: ['car']"}),
-    "yolo elsewhere": ("train/images/a.jpg", {"train/labels/a.txt": ROW, "my.yml": "train: D:\\x\\p\\train\\images\nnames: [car]"}),
-    "yolo list": ("images/a.jpg", {"labels/a.txt": ROW, "t.txt": "./images/a.jpg", "data.yaml": "train: [t.txt]\nnames: [car]"}),
+    "voc beside": (
+        "my a.b.PNG",
+        {"my a.b.xml": xml(voc_object(" car ", ("25.0", 17, 72, 48), "<truncated>0.5</truncated>"))},
+    ),
+    "voc parts": (
+        "a.jpg",
+        {
+            "a.xml": xml(
+                voc_object("car", (25, 17, 72, 48), voc_object("wheel", (1, 1, 5, 5)).replace("object", "part"))
+            )
+        },
+    ),
+    "yolo": (
+        "images/train/a.jpg",
+        {"labels/train/a.txt": ROW, "data.yaml": "path: /home/x/y\ntrain: images/train\nnames:\n  0: car"},
+    ),
+    "yolo roboflow": (
+        "train/images/a.jpg",
+        {"train/labels/a.txt": ROW, "data.yaml": "train: ../train/images\nnc: 1\nnames: ['car']"},
+    ),
+    "yolo elsewhere": (
+        "train/images/a.jpg",
+        {"train/labels/a.txt": ROW, "my.yml": "train: D:\\x\\p\\train\\images\nnames: [car]"},
+    ),
+    "yolo list": (
+        "images/a.jpg",
+        {"labels/a.txt": ROW, "t.txt": "./images/a.jpg", "data.yaml": "train: [t.txt]\nnames: [car]"},
+    ),
     "yolo untidy": ("images/a.jpg", YOLO | {"labels/a.txt": f"\ufeff{ROW}\r\n\n0.0\t.5 .5 .5 .5"}),
     "yolo polygon": ("images/a.jpg", YOLO | {"labels/a.txt": "0 .25 .25 .75 .3 .5 .75"}),
     "yolo labelimg": ("a.jpg", {"a.txt": ROW, "classes.txt": "car\n"}),
-}  # fmt: skip
+}
 BROKEN = {
     "a.json: Expecting": ("a.jpg", {"a.json": json.dumps(coco())[:-1]}),
     "a.json: unknown class id 1": ("a.jpg", {"a.json": coco() | {"categories": []}}),

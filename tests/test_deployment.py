@@ -149,7 +149,7 @@ def test_cut_resumes_and_feeds_training(pair, tmp_path, monkeypatch):
         yield from range(3)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(cut, "trange", interrupted)
         run(cut, *settings, "--out", tmp_path / "resumed")
     run(cut, *settings, "--out", tmp_path / "resumed")

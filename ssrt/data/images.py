@@ -1,5 +1,6 @@
 """Image files -> upright 8-bit RGB."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,14 +9,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageOps
 from tqdm import tqdm
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 80_000_000
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Frame(NamedTuple):
@@ -66,7 +67,7 @@ def to_pixels(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], title: str) -> Iterator[Result]:
     """Map in order, on threads (Pillow releases the GIL), never far ahead of the consumer."""
-    threads = min(16, max(2, torch.get_num_threads()))
+    threads = min(16, os.cpu_count() or 1)
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in tqdm(items, title, delay=2, leave=False, mininterval=0.5):

@@ -21,7 +21,8 @@ ARRAYS = ("sizes", "boxes", "labels", "ignore", "image")
 
 def read_entry(entry: Entry, labels: bool) -> tuple[Frame, list[Box], list[str]]:
     """The image's frame, its clean boxes, and a note for each box that needed cleaning."""
-    frame, clean, notes = read_frame(entry.image), {}, []
+    frame, notes = read_frame(entry.image), []
+    clean: dict[Box, None] = {}
     with reading(entry.label_file or entry.image):
         boxes = entry.boxes(frame) if labels else []
         if len(boxes) > MAX_BOXES:

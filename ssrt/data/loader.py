@@ -27,8 +27,6 @@ class Batch(NamedTuple):
 
 def fake_paths(data: Dataset, folder: str) -> list[str]:
     """The offline fake view of each image, by file stem."""
-    if not Path(folder).is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder of fake views")
     fakes = Tree(Path(folder).resolve()).by_stem
     for stem in (names := unique_stems(data)):
         if len(found := fakes.get(stem, [])) != 1:

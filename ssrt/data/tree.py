@@ -6,6 +6,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 
 from .images import SUFFIXES
@@ -95,7 +97,7 @@ class Tree:
 
         def fit(image: Path) -> tuple[int, bool, bool, int, bool]:
             def shared(a: Iterable[str], b: Iterable[str]) -> int:
-                return len(os.path.commonprefix([list(a), list(b)]))
+                return len(list(takewhile(bool, map(eq, a, b))))  # leading parts
 
             return (
                 shared(map(normal, image.parent.parts[::-1]), wanted.parent.parts[::-1]),

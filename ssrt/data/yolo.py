@@ -3,11 +3,10 @@
 import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .images import Frame
 from .records import Box, Entry, Listing, Splits, reading
-from .tree import Tree, lines, normal, split_name
+from .tree import SPLIT, Tree, lines, normal, split_name
 
 
 def splits(tree: Tree) -> Splits:
@@ -16,14 +15,14 @@ def splits(tree: Tree) -> Splits:
     if len(configs) > 1:
         raise ValueError(f"{configs[0]} and {configs[1]} both describe a YOLO data set: name one of them")
     if configs:
-        return from_yaml(tree, configs[0])
+        return from_yaml(configs[0])
     if lists := [f for f in tree.files(".names", "classes.txt") if f.suffix == ".names" or f.name == "classes.txt"]:
         names = [name for _, name in lines(lists[0])]
-        return {s: partial(read, tree, images, names, [lists[0]]) for s, images in tree.by_split(tree.images()).items()}
+        return {s: partial(read, images, names, [lists[0]]) for s, images in tree.by_split(tree.images()).items()}
     return {}
 
 
-def from_yaml(tree: Tree, file: Path) -> Splits:
+def from_yaml(file: Path) -> Splits:
     import yaml
 
     with reading(file):
@@ -39,38 +38,39 @@ def from_yaml(tree: Tree, file: Path) -> Splits:
             raise ValueError("names must be a list or a mapping of class names")
         if int(config.get("nc") or len(names)) != len(names):
             raise ValueError(f"nc is {config['nc']}, but there are {len(names)} names")
-    places = {
-        split_name(name): places
-        for name, places in config.items()
-        if name in ("train", "val", "valid", "validation", "test")
-    }
-    base = file.parent / normal(config.get("path") or ".")
-    return {
-        split: partial(read_places, tree, file, base, [found] if isinstance(found, str) else found, names)
-        for split, found in places.items()
-        if split and found and found not in ("null", "~")
-    }
+        base, found = file.parent / normal(config.get("path") or "."), {}
+    for name in ("train", "val", "valid", "validation", "test"):
+        if (places := config.get(name)) and places not in ("null", "~"):
+            places = [str(place) for place in places] if isinstance(places, list) else [str(places)]
+            # Roboflow lists every split, whether it exported it or not.
+            if name == "train" or any(candidates(place, file, base) for place in places):
+                found[split_name(name) or name] = partial(read_places, file, base, places, names)
+    return dict(found)
+
+
+def candidates(place: str, config: Path, base: Path) -> list[Path]:
+    """Where it says; then beside data.yaml, with more and more leading folders cut off, but never the split's."""
+    parts = [part for part in Path(normal(place)).parts if part not in ("/", "..")]
+    tails = [Path(*parts[i:]) for i in range(len(parts))]
+    tails = [tail for tail in tails if len(tail.parts) > 1 or not any(map(SPLIT.fullmatch, parts[-2:-1]))]
+    return [path for path in (base / normal(place), *(config.parent / tail for tail in tails)) if path.exists()]
 
 
 def locate(place: str, config: Path, base: Path) -> Path:
-    """Beside data.yaml, with as few leading folders cut off as it takes; failing that, where it says."""
-    parts = [part for part in Path(normal(place)).parts if part not in ("/", "..")]
-    nearby = [config.parent.joinpath(*parts[i:]) for i in range(len(parts))] or [config.parent]
-    for candidate in [*nearby[:2], base / normal(place), *nearby[2:]]:
-        if candidate.exists():
-            return candidate
-    raise ValueError(f"{config}: {place} is neither there nor beside this file")
+    if not (found := candidates(place, config, base)):
+        raise ValueError(f"{config}: {place} is neither there nor beside this file")
+    return found[0]
 
 
-def read_places(tree: Tree, config: Path, base: Path, places: list[Any], names: list[str]) -> Listing:
+def read_places(config: Path, base: Path, places: list[str], names: list[str]) -> Listing:
     images, files = [], [config]
     for place in places:
-        files.append(path := locate(str(place), config, base))
+        files.append(path := locate(place, config, base))
         if path.is_dir():
             images += Tree(path).images()
         else:
             images += [locate(line, path, path.parent) for _, line in lines(path)]
-    return read(tree, list(dict.fromkeys(images)), names, files)
+    return read(list(dict.fromkeys(images)), names, files)
 
 
 def label_file(image: Path) -> Path:
@@ -85,7 +85,7 @@ def label_file(image: Path) -> Path:
     return beside
 
 
-def read(tree: Tree, images: list[Path], names: list[str], files: list[Path]) -> Listing:
+def read(images: list[Path], names: list[str], files: list[Path]) -> Listing:
     labels = {image: label_file(image) for image in images}
     return Listing(
         [Entry(image, file, partial(boxes, file, names)) for image, file in labels.items()], names, files=files

@@ -1,0 +1,123 @@
+"""Train a grid of methods through the real train.py, and print their table. Run it again to continue.
+
+    python benchmarks/adaptation.py --preset foggy
+    python benchmarks/adaptation.py --src DATA --tgt DATA --rows source ssrt --out runs/grid --model tiny --steps 5000
+
+Flags that it does not know go to train.py. All rows take the same number of steps, and the final teacher
+is scored. Rows share a burn-in, trained with seed 0, wherever theirs is identical; seeds differ from there on.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+ROWS = {
+    "source": "--method source",
+    "source-strong": "--method source --strong",
+    "source-fake": "--method source --fake",
+    "mean-teacher": "--method mean-teacher",
+    "dam": "--method ssrt --no-cap",
+    "cap": "--method ssrt --no-dam",
+    "ssrt": "--method ssrt",
+    "mic": "--method mic",
+    "aqt": "--method aqt",
+    "mic-aqt": "--method mic-aqt",
+    "plus": "--method plus",
+    "oracle": "--method source --strong",  # on --oracle's data, after the burn-in
+}
+STRONG = {"source-strong", "plus", "oracle"}
+# AQT's weights away from fog.
+AQT = "--aqt-weights 0.1 1e-5 1e-4 0.1 --aqt-gamma 2"
+# Source, target, flags, and the mAP@0.5 that the papers publish for each row.
+PRESETS: dict[str, tuple[str, str, str, dict[str, float]]] = {
+    "foggy": ("cityscapes", "foggy", "", {"source": 51.0, "ssrt": 54.3, "aqt": 43.0, "mic-aqt": 44.4}),
+    "ablation": ("cityscapes", "foggy", "", {"source": 51.0, "dam": 52.3, "cap": 54.0, "ssrt": 54.3}),
+    "kitti": ("kitti", "cityscapes", AQT, {"source": 48.0, "ssrt": 67.3}),
+    "sim10k": ("sim10k", "cityscapes", AQT, {"source": 49.9, "ssrt": 64.9}),
+    "bdd100k": ("cityscapes", "bdd100k", AQT, {"aqt": 22.9, "mic-aqt": 27.0}),
+}
+
+
+def python(script: str, *arguments: object) -> None:
+    if subprocess.run([sys.executable, ROOT / script, *map(str, arguments)]).returncode:
+        sys.exit(f"{script} stopped; run this command again to continue")
+
+
+def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
+    base = "source-strong" if row in STRONG else "source"
+    out, burn_in = args.out / f"{row}-{seed}", args.out / f"{base}-0/burn-in.pt"
+    flags = ["--src", args.src, "--tgt", args.tgt, "--data-root", args.data_root, "--fog", args.fog, *flags]
+    more = []
+    if (row, seed) != (base, 0):
+        if not burn_in.exists():
+            python("train.py", *flags, *ROWS[base].split(), "--out", burn_in.parent, "--resume")
+        more = ["--start-from", burn_in]
+    if row == "oracle":  # half its images are the source's, so it sees as many of those as the others do
+        size = json.loads(burn_in.with_name("config.json").read_text())["batch_size"]
+        more += ["--src", args.oracle, "--batch-size", 2 * size]
+    # On a finished run this only checks that the settings are still the same.
+    python("train.py", *flags, *ROWS[row].split(), *more, "--seed", seed, "--out", out, "--resume")
+    if not (scores := out / f"{args.split}.json").exists():
+        data = ["--data", args.tgt, "--data-root", args.data_root, "--fog", args.fog, "--split", args.split]
+        python("eval.py", out / "last.pt", *data, "--json", scores)
+    return json.loads(scores.read_text())
+
+
+def plot(results: dict[str, list[dict[str, Any]]], file: Path, title: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.5, 1.2 + 0.35 * len(results)), layout="constrained")
+    axes = figure.add_subplot(xlabel="mAP@0.5 (a dot for each seed)", title=title)
+    for i, runs in enumerate(results.values()):
+        values = [run["map50"] for run in runs]
+        axes.bar_label(axes.barh(-i, statistics.mean(values), color="lightsteelblue"), fmt="%.1f", padding=8)
+        axes.plot(values, [-i] * len(values), "k.")
+    axes.set_yticks(range(0, -len(results), -1), list(results))
+    axes.margins(x=0.12)
+    figure.savefig(file, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--preset", choices=PRESETS)
+    parser.add_argument("--src")
+    parser.add_argument("--tgt")
+    parser.add_argument("--oracle", help="the source and the labelled target as one data set, for the oracle row")
+    parser.add_argument("--rows", nargs="+", choices=ROWS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--split", default="val", help="the target's split to report")
+    parser.add_argument("--data-root", default="data")
+    parser.add_argument("--fog", default="0.02")
+    parser.add_argument("--out", type=Path, help="default: runs/PRESET")
+    args, flags = parser.parse_known_args()
+    published: dict[str, float] = {}
+    if args.preset:
+        args.src, args.tgt, preset_flags, published = PRESETS[args.preset]
+        args.out, flags = args.out or Path("runs", args.preset), [*preset_flags.split(), *flags]
+    rows = args.rows or dict.fromkeys(
+        ["source", *published] if published else ["source", "source-strong", "ssrt", "plus"]
+    )
+    if not (args.src and args.tgt and args.out) or ("oracle" in rows and not args.oracle):
+        parser.error("give --preset, or --src, --tgt and --out; the oracle row needs --oracle")
+
+    results = {row: [run_row(row, seed, args, flags) for seed in args.seeds] for row in rows}
+    print("\n| Method | mAP@0.5 | mAP@0.5:0.95 | mAP@0.5 of each seed |" + " Published mAP@0.5 |" * bool(published))
+    print("|---" * (4 + bool(published)) + "|")
+    for row, runs in results.items():
+        means = [f"{statistics.mean(run[key] for run in runs):.1f}" for key in ("map50", "map")]
+        cells = [row, *means, ", ".join(f"{run['map50']:.1f}" for run in runs)]
+        print("| " + " | ".join(cells + [str(published.get(row, ""))] * bool(published)) + " |")
+    if published:
+        print("\nPublished figures are the papers': RT-DETR-L from COCO, but Deformable DETR for aqt and mic-aqt.")
+    plot(results, args.out / f"{args.split}.png", f"target {args.split}")
+
+
+if __name__ == "__main__":
+    main()

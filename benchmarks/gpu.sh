@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# The CUDA tests and the GPU column of docs/speed.md. It downloads nothing.
+#
+#   benchmarks/gpu.sh OUT [WHEELS]
+#
+# WHEELS is a folder of wheels for whatever this machine lacks; docs/speed.md says how to fill it.
+# A part that outlasts what is left of ten minutes is stopped; compiled kernels are cached, so a second run gets further.
+set -uo pipefail
+out=$(realpath -m "${1:?usage: gpu.sh OUT [WHEELS]}")
+python=${PYTHON:-python3}
+mkdir -p "$out"
+if [ -n "${2:-}" ]; then
+    site=$(mktemp -d)
+    "$python" -m pip install -q --no-index --no-deps --target "$site" "$2"/*.whl || exit
+    export PYTHONPATH=$site
+fi
+cd "$(dirname "$0")/.."
+export YOLO_OFFLINE=true
+"$python" -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU')" || exit
+
+status=0
+part() {
+    local name=$1 left=$((580 - SECONDS))
+    shift
+    { [ "$left" -gt 0 ] && timeout "$left" "$python" "$@" 2>&1 | tee "$out/$name.log"; } || { echo "$name: failed or out of time"; status=1; }
+}
+part tests -m pytest -q -m cuda tests/test_fast_path.py
+part step benchmarks/train_step.py --json "$out/step.json"
+part epoch benchmarks/pipeline.py epoch
+exit $status

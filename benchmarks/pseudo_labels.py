@@ -1,0 +1,97 @@
+"""Precision and recall of a teacher's pseudo-labels on the target's labelled val split, for a range of thresholds.
+
+    python benchmarks/pseudo_labels.py runs/NAME/burn-in.pt [--figure cap.jpg]
+
+A label is right if it is the first to overlap a true box of its class at IoU 0.5. Those on ignore regions do not count.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from pycocotools.mask import iou as coco_iou
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from rtdetr import RTDETR
+from rtdetr.boxes import to_xyxy
+from ssrt import checkpoint, draw, prepare, runtime
+from ssrt.cap import CAP, STAGES, View
+from ssrt.config import configure
+from ssrt.data.cache import Pixels
+from ssrt.data.records import Dataset
+from ssrt.metrics import xywh
+from ssrt.mic import confident_labels
+from ssrt.style import translate
+
+
+def judge(boxes: Tensor, labels: Tensor, mask: Tensor, data: Dataset) -> str:
+    right = wrong = 0
+    for i in range(len(data)):
+        rows = data.rows(i)
+        truth, ignore, taken = [xywh(box) for box in data.boxes[rows]], data.ignore[rows], set()
+        for box, label in zip(to_xyxy(boxes[i][mask[i]]).numpy(), labels[i][mask[i]].tolist(), strict=True):
+            overlap = np.ravel(coco_iou([xywh(box * np.tile(data.sizes[i], 2))], truth, ignore.tolist()))
+            hits = [j for j in np.argsort(-overlap) if overlap[j] >= 0.5 and data.labels[rows][j] == label]
+            if free := [j for j in hits if not ignore[j] and j not in taken]:
+                taken.add(free[0])
+            right += bool(free)
+            wrong += not free and not ignore[hits].any()
+    precision, recall = 100 * right / max(1, right + wrong), 100 * right / data.counts.sum()
+    return f"{mask.sum() / len(data):.2f} | {precision:.0f} | {recall:.0f}"
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--figure", type=Path, help="draw one image going through CAP, stage by stage")
+    args = parser.parse_args()
+    saved, device = checkpoint.load(args.checkpoint), runtime.pick_device()
+    cfg, teacher = configure(**saved["config"]), RTDETR.from_pretrained(args.checkpoint).fuse().to(device)
+    source, _, val = prepare.load_data(cfg, *prepare.find_data(cfg))
+    assert val is not None, "the run's target has no labelled val split"
+    sources, targets = Pixels(source.paths, cfg.shape), Pixels(val.paths, cfg.shape)
+
+    def views(i: int) -> Tensor:
+        real, style = (torch.from_numpy(x).permute(2, 0, 1)[None] / 255 for x in (targets[i], sources[i % len(source)]))
+        return torch.cat([real, translate(real, style)])
+
+    with torch.autocast(device.type, torch.bfloat16, enabled=runtime.has_bfloat16(device)):
+        outputs = (teacher(views(i).to(device)) for i in range(len(val)))
+        both = [
+            torch.stack(x, 1).cpu() for x in zip(*((o.logits, o.boxes, o.queries[-1]) for o in outputs), strict=True)
+        ]
+    real, fake = (View(*(x[view] for x in both)) for view in (0, 1))
+    prototypes, level = saved["model"]["prototypes.vectors"], saved["model"]["prototypes.level"]
+    counts, Q = torch.from_numpy(source.counts), real.logits.shape[1]
+
+    print(f"level {level:.2f}\n\n| Rule | Labels an image | Precision (%) | Recall (%) |\n|---|---|---|---|")
+    for threshold in (0.3, 0.4, 0.5, 0.8):
+        print(f"| score ≥ {threshold} | {judge(*confident_labels(real.logits, real.boxes, threshold, Q), val)} |")
+    changes: list[dict] = [{}, *({"tau_q": q} for q in (0.2, 0.25, 0.35, 0.7)), {"duplicate_iou": 0.999}]
+    changes += [{"tau_cls": tau} for tau in ((0.6, 0.5), (1.0, 0.9))] + [{"tau_box": (0.85, 0.8)}]
+    for change in changes:
+        pseudo = CAP(counts, **change)(real, fake, prototypes, Q, level)
+        rule = ", ".join(f"{name} {value}" for name, value in change.items()) or "defaults"
+        print(f"| CAP, {rule} | {judge(pseudo.boxes, pseudo.labels, pseudo.mask, val)} |")
+
+    if args.figure:  # the image on which the most stages have something to do
+        pseudo = CAP(counts)(real, fake, prototypes, Q, level)
+        i = max(range(len(val)), key=lambda i: (len(pseudo.passed[i].unique()), pseudo.mask[i].sum()))
+        tiles = []
+        for stage, name in enumerate(STAGES):
+            last, alive = name == STAGES[-1], pseudo.passed[i] > stage
+            boxes, labels = (pseudo.boxes[i], pseudo.labels[i]) if last else (fake.boxes[i], fake.logits[i].argmax(-1))
+            found = zip(*(x[pseudo.mask[i] if last else alive].tolist() for x in (to_xyxy(boxes), labels)), strict=True)
+            marks = [(box, source.classes[label], draw.colour(label)) for box, label in found]
+            title = f"{stage + 1}. {name}: {len(marks)} ({'real' if last else 'fake'} view)"
+            tiles.append(draw.annotate(draw.to_image(views(i)[0 if last else 1]), marks, title, 560))
+        draw.sheet(tiles, 2).save(args.figure, quality=88)
+
+
+if __name__ == "__main__":
+    main()
