@@ -1,6 +1,7 @@
 """One line, not a traceback, for whatever a user can put right."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ class Parser(argparse.ArgumentParser):
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class name that the terminal cannot show
     try:
         yield
     except KeyboardInterrupt:

@@ -17,10 +17,9 @@ def is_coco(file: Path) -> bool:
         return False
     with file.open("rb") as stream:
         start = stream.read(1 << 16)
-    return bool(
-        re.search(r"instances|annotations", file.name)
-        or re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start)
-    )
+    if not start or re.search(r"instances|annotations", file.name):  # if it is broken, the user must hear of it
+        return True
+    return bool(re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start))
 
 
 def splits(tree: Tree) -> Splits:
@@ -43,7 +42,9 @@ def read(tree: Tree, files: list[Path], split: str) -> Listing:
     with reading(file := files[0]):
         data = json.loads(file.read_bytes())
         categories = data.get("categories") or []
-        names = {str(c["id"]): str(c["name"]) for c in categories}
+        names = {str(c["id"]): "" if c["name"] is None else str(c["name"]).strip() for c in categories}
+        if "" in names.values():
+            raise ValueError("a category has no name")
         annotations: dict[str, list[Any]] = {str(image["id"]): [] for image in data["images"]}
         if len(annotations) < len(data["images"]) or len(names) < len(categories):
             raise ValueError("two images, or two categories, have the same id")
@@ -55,7 +56,7 @@ def read(tree: Tree, files: list[Path], split: str) -> Listing:
         # Roboflow lists the project as a parent category that nothing uses.
         used = {str(a["category_id"]) for group in annotations.values() for a in group}
         classes = {
-            str(c["name"]): c["id"]
+            names[str(c["id"])]: c["id"]
             for c in categories
             if str(c["id"]) in used or not any(o is not c and o.get("supercategory") == c["name"] for o in categories)
         }

@@ -51,7 +51,9 @@ def reading(place: object) -> Iterator[None]:
         yield
     except KeyError as error:
         raise ValueError(f"{place}: {error} is missing") from error
-    except (ValueError, TypeError, AttributeError, IndexError, SyntaxError, OSError) as error:
+    except (TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"{place}: a value is null, or of the wrong kind ({error})") from error
+    except (ValueError, SyntaxError, OSError) as error:
         raise ValueError(f"{place}: {error}") from error
 
 

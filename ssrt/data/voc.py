@@ -11,7 +11,8 @@ from .tree import Tree, lines, normal, split_name
 
 def is_voc(file: Path) -> bool:
     with file.open("rb") as stream:
-        return file.parent.name == "Annotations" or b"<annotation" in stream.read(1 << 12)
+        start = stream.read(1 << 12)
+    return file.parent.name == "Annotations" or b"<annotation" in start or not start
 
 
 def splits(tree: Tree, lists: bool = True) -> Splits:

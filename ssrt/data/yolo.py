@@ -8,6 +8,8 @@ from .images import Frame
 from .records import Box, Entry, Listing, Splits, reading
 from .tree import SPLIT, Tree, lines, normal, split_name
 
+SPLITS = ("train", "val", "valid", "validation", "test")
+
 
 def splits(tree: Tree) -> Splits:
     configs = [tree.only] if tree.only else tree.files(".yaml", ".yml")
@@ -30,6 +32,8 @@ def from_yaml(file: Path) -> Splits:
             config = yaml.load(file.read_bytes(), yaml.BaseLoader)  # all text: a class may be called "no" or 007
         except yaml.YAMLError as error:
             raise ValueError(" ".join(str(error).split())) from error
+        if not isinstance(config, dict) or not any(map(config.get, SPLITS)):
+            raise ValueError("it has no train, val or test entry to say where the images are")
         names = config.get("names") or [f"class {i}" for i in range(min(int(config["nc"]), 10_000))]
         if isinstance(names, dict):
             names = {int(number): name for number, name in names.items()}
@@ -39,7 +43,7 @@ def from_yaml(file: Path) -> Splits:
         if int(config.get("nc") or len(names)) != len(names):
             raise ValueError(f"nc is {config['nc']}, but there are {len(names)} names")
         base, found = file.parent / normal(config.get("path") or "."), {}
-    for name in ("train", "val", "valid", "validation", "test"):
+    for name in SPLITS:
         if (places := config.get(name)) and places not in ("null", "~"):
             places = [str(place) for place in places] if isinstance(places, list) else [str(places)]
             # Roboflow lists every split, whether it exported it or not.
