@@ -85,8 +85,8 @@ class Config:
     kappa: float = flag(0.5, "κ", low=1e-6)
     temperature: float = flag(2.0, "T", low=1e-6)
     beta: float = flag(0.7, "β", high=1)
-    rho: float = flag(0.05, "ρ; the paper prints 0.5")
-    dam_scale: Literal["best", "all"] = flag("best", "the costs that ρ is a share of; the paper's is all")
+    rho: float = flag(0.5, "ρ")
+    dam_scale: Literal["margin", "all"] = flag("margin", "what ρ is a share of; the paper's is the mean of all costs")
     aqt_weights: tuple[float, float, float, float] = flag((0.1, 0.1, 0.1, 0.0), "space, channel, instance, pixel")
     aqt_gamma: float = flag(0.0, "γ of the discriminators' focal loss")
 

@@ -8,8 +8,8 @@ Query i must stand for the same object in both models. With learnt queries it do
 DETR has to run the teacher's decoder on the tokens that the student selected.
 
 The paper takes mean(standard) over all query-box pairs. Nearly all of those are far apart, so the
-term then dwarfs the differences that decide a match. `scale="best"` averages each box's lowest
-cost instead.
+term then dwarfs the differences that decide a match. `scale="margin"` averages those differences
+instead: for each box, how much more its second-best query costs than its best.
 
 Shapes: L layers, B images, Q queries, M box slots, D channels.
 
@@ -17,8 +17,8 @@ Shapes: L layers, B images, Q queries, M box slots, D channels.
 >>> teacher = torch.tensor([[1.0, 0.0], [1.0, 0.0]]).view(1, 1, 2, 2)
 >>> student = torch.tensor([[0.0, 1.0], [1.0, 0.0]]).view(1, 1, 2, 2)  # but the teacher disputes it
 >>> mask = torch.ones(1, 1, dtype=torch.bool)
->>> domain_aware_cost(standard, mask, student, teacher, t=torch.tensor(0.0), rho=0.5).flatten()
-tensor([2.0000, 1.1000])
+>>> domain_aware_cost(standard, mask, student, teacher, t=torch.tensor(0.0), rho=1.0).flatten()
+tensor([1.2000, 1.1000])
 """
 
 import math
@@ -36,12 +36,13 @@ def domain_aware_cost(
     student: Tensor,  # (L, B, Q, D)
     teacher: Tensor,  # (L, B, Q, D)
     t: Tensor,  # ()
-    rho: float = 0.05,
-    scale: str = "best",  # or "all", as printed
+    rho: float = 0.5,
+    scale: str = "margin",  # or "all", as printed
     total: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
 ) -> Tensor:
     dom = (1 - F.cosine_similarity(student.float(), teacher.float(), dim=-1)).clamp(min=0)  # (L, B, Q)
-    per_box = standard.mean(2) if scale == "all" else standard.amin(2)  # (L, B, M)
+    best, second = standard.topk(2, dim=2, largest=False).values.unbind(2)
+    per_box = standard.mean(2) if scale == "all" else second - best  # (L, B, M)
     # The focal cost of a confident query is negative, and a negative γ would reward disagreement.
     mean_standard = total(per_box.clamp(min=0).where(mask, 0).sum((1, 2))) / total(mask.sum()).clamp(min=1)
     mean_dom = total(dom.sum((1, 2))) / total(torch.ones_like(dom[0]).sum())

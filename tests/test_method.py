@@ -32,7 +32,7 @@ def sigmoid(x):
 
 
 def test_dam_worked_example():
-    standard = T([[2.0, 99.0], [6.0, 99.0]])[None, None]  # the second box is padding
+    standard = T([[2.0, 99.0], [5.0, 99.0]])[None, None]  # the second box is padding
     student, teacher = T([[1.0, 0], [0, 1]])[None, None], T([[1.0, 0], [1, 0]])[None, None]  # dom = 0 and 1
     mask = T([[True, False]])
 
@@ -41,9 +41,9 @@ def test_dam_worked_example():
             0, 0, :, 0
         ].tolist()
 
-    assert added(0.0, scale="all") == pytest.approx([0, 0.5 * 4 / 0.5])
-    assert added(0.5, scale="all") == pytest.approx([0, 0.5 * 4 / 0.5 / 2])
-    assert added(0.0, scale="best") == pytest.approx([0, 0.5 * 2 / 0.5])
+    assert added(0.0, scale="all") == pytest.approx([0, 0.5 * 3.5 / 0.5])
+    assert added(0.5, scale="all") == pytest.approx([0, 0.5 * 3.5 / 0.5 / 2])
+    assert added(0.0, scale="margin") == pytest.approx([0, 0.5 * (5 - 2) / 0.5])
     assert added(1.0) == pytest.approx([0, 0])
 
 
@@ -51,7 +51,7 @@ def test_dam_is_idle_where_gamma_is_undefined_or_negative():
     cost, queries, mask = torch.rand(2, 1, 5, 3), torch.randn(2, 1, 5, 8), torch.ones(1, 3, dtype=torch.bool)
     assert domain_aware_cost(cost, mask, queries, queries, T(0.0)).equal(cost)
     assert domain_aware_cost(cost, ~mask, queries, -queries, T(0.0)).equal(cost)
-    assert domain_aware_cost(-cost, mask, queries, -queries, T(0.0)).equal(-cost)
+    assert domain_aware_cost(-cost, mask, queries, -queries, T(0.0), scale="all").equal(-cost)
 
 
 def test_the_teacher_decodes_the_students_tokens():
