@@ -19,6 +19,7 @@ import train
 from rtdetr import RTDETR
 from ssrt import checkpoint
 from ssrt.config import METHODS
+from ssrt.data.cache import digest
 from ssrt.files import atomic
 
 LONG = ("--steps", 24, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask")
@@ -226,6 +227,18 @@ def test_two_processes_equal_one_at_twice_the_batch(pair, tmp_path):
     torch.testing.assert_close(one["model"], two["model"], atol=5e-4, rtol=0)
 
 
-def test_processes_stay_identical(pair, tmp_path):
-    torchrun(2, "default", *flags(*pair, tmp_path))
+@pytest.mark.parametrize("more", [[], ["--compile", "--burn-in", 0]])
+def test_processes_stay_identical(pair, tmp_path, more):
+    torchrun(2, "default", *flags(*pair, tmp_path, *more))
     torch.testing.assert_close(load(tmp_path / "rank0.pt"), load(tmp_path / "rank1.pt"), rtol=0, atol=0)
+
+
+def test_format_1_keeps_its_layout(undisturbed):
+    """Released checkpoints must keep opening. If this fails, raise FORMAT and migrate the old layout on loading."""
+    saved = load(undisturbed / "last.pt")
+    assert saved["format"] == 1
+    assert list(saved) == ["format", "detector", "teacher", "model", "optimizer", "config", "step", "data"]
+    with torch.device("meta"):
+        states = [saved["model"], *(RTDETR(size, ["a"]).state_dict() for size in ("tiny", "r18", "r50", "l"))]
+    layout = [sorted((key, *value.shape) for key, value in state.items()) for state in states]
+    assert digest([layout, sorted(saved["detector"]), sorted(saved["detector"]["spec"])]) == "PIN"
