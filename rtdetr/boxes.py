@@ -41,10 +41,10 @@ def area(size: Tensor) -> Tensor:
 
 def iou_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """(..., 4), (..., 4) -> IoU (...) and generalised IoU (...)."""
-    (a_low, a_high), (b_low, b_high) = to_xyxy(a).chunk(2, -1), to_xyxy(b).chunk(2, -1)
-    overlap = area((a_high.minimum(b_high) - a_low.maximum(b_low)).clamp(min=0))
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = to_xyxy(a).unbind(-1), to_xyxy(b).unbind(-1)
+    overlap = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
+    hull = ((ax2.maximum(bx2) - ax1.minimum(bx1)) * (ay2.maximum(by2) - ay1.minimum(by1))).clamp(min=1e-9)
     union = (area(a[..., 2:]) + area(b[..., 2:]) - overlap).clamp(min=1e-9)
-    hull = area(a_high.maximum(b_high) - a_low.minimum(b_low)).clamp(min=1e-9)
     return overlap / union, overlap / union - (hull - union) / hull
 
 

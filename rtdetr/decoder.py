@@ -60,16 +60,17 @@ class DeformableAttention(nn.Module):
         offsets = self.sampling_offsets(x).float().view(B, T, self.heads, -1, 2)
         centre, size = boxes[:, :, None, None].chunk(2, -1)
         grid = 2 * (centre + offsets / POINTS * size / 2) - 1  # grid_sample spans -1..1
-        grid = grid.transpose(1, 2).reshape(-1, T, LEVELS, POINTS, 2)  # heads join the batch
         weights = self.attention_weights(x).float().view(B, T, self.heads, -1).softmax(-1)
-        weights = weights.transpose(1, 2).reshape(-1, 1, T, LEVELS, POINTS)
+        # Heads join the batch, and queries go last so that the sums below run over whole rows.
+        grid = grid.movedim(1, 3).reshape(-1, LEVELS, POINTS, T, 2)
+        weights = weights.movedim(1, 3).contiguous().view(-1, LEVELS, POINTS, T)
 
         read = []
-        for level, features in enumerate(memory):
+        for features, where, weight in zip(memory, grid.unbind(1), weights.unbind(1), strict=True):
             value = self.value_proj(features).unflatten(-1, (self.heads, -1))  # (B, H, W, heads, d)
             value = value.movedim(3, 1).flatten(0, 1).movedim(3, 1).float()  # (B * heads, d, H, W), channels last
-            sampled = F.grid_sample(value, grid[:, :, level], align_corners=False)  # (B * heads, d, T, POINTS)
-            read.append((sampled * weights[:, :, :, level]).sum(-1))
+            sampled = F.grid_sample(value, where, align_corners=False)  # (B * heads, d, POINTS, T)
+            read.append((sampled * weight[:, None]).sum(2))
         return self.output_proj(torch.stack(read).sum(0).view(B, D, T).transpose(1, 2))
 
 

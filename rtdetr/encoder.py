@@ -80,4 +80,5 @@ class HybridEncoder(nn.Module):
     def forward(self, features: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Backbone maps at strides 8, 16 and 32 -> those maps projected to one width, and fused."""
         s3, s4, s5 = (project(x) for project, x in zip(self.project, features, strict=True))
-        return [s3, s4, s5], self.ccff(s3, s4, self.aifi(s5))
+        # 1 * makes the gradient dense: on a slice of a concatenation's, a CPU's BatchNorm is 30 times slower.
+        return [s3, s4, s5], self.ccff(1 * s3, 1 * s4, self.aifi(s5))

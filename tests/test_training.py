@@ -241,4 +241,4 @@ def test_format_1_keeps_its_layout(undisturbed):
     with torch.device("meta"):
         states = [saved["model"], *(RTDETR(size, ["a"]).state_dict() for size in ("tiny", "r18", "r50", "l"))]
     layout = [sorted((key, *value.shape) for key, value in state.items()) for state in states]
-    assert digest([layout, sorted(saved["detector"]), sorted(saved["detector"]["spec"])]) == "PIN"
+    assert digest([layout, sorted(saved["detector"]), sorted(saved["detector"]["spec"])]) == "2197cc6e9f855eb6fc8c"

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from scipy.optimize import linear_sum_assignment
 
@@ -133,7 +134,8 @@ def test_timm(tmp_path, name, size):
 
 @pytest.mark.parametrize("size", ["l", "x"])
 @torch.no_grad()
-def test_ultralytics(tmp_path, size):
+def test_ultralytics(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(Image, "open", Image.open)  # importing it replaces this, which other tests use
     from ultralytics import RTDETR as Peer
 
     peer = Peer(f"rtdetr-{size}.yaml")
