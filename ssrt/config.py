@@ -97,8 +97,10 @@ class Config:
     device: str = flag("auto", "cpu, cuda or cuda:N")
     compile: bool | None = flag(None, "torch.compile the step (default: if the run is long enough to repay it)")
     cuda_graphs: bool = flag(False, "also capture CUDA graphs; not yet tried on a GPU")
-    save_every: int = flag(500, "steps between checkpoints", low=1)
-    eval_every: int = flag(0, "steps between scores on the target's val split (default: a tenth of the run)")
+    save_every: int = flag(0, "steps between checkpoints (default: 500, or 2500 on a GPU)")
+    eval_every: int = flag(
+        0, "steps between scores on the target's val split (default: a tenth of the run, 500 or more)"
+    )
     log_every: int = flag(50, "steps between log rows", low=1)
 
     @property
@@ -189,5 +191,4 @@ def configure(**given: Any) -> Config:
         lr=lr,
         backbone_lr=cfg.backbone_lr or lr * (1 if weights == "none" else share),
         lam=given.get("lam", 2.0 if cfg.cap else 1.0),
-        out=cfg.out or default_out(given),
     )

@@ -87,7 +87,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=100_000, help="in each direction (default: 100000)")
     parser.add_argument("--crop", type=int, default=256, help="side of the training crops (default: 256)")
     parser.add_argument("--width", type=int, default=64, help="channels of the first layer (default: 64)")
-    add_flags(parser, "size", "data_root", "fog", "seed", "device", "save_every")
+    parser.add_argument("--save-every", type=int, default=1000, help="steps between checkpoints (default: 1000)")
+    add_flags(parser, "size", "data_root", "fog", "seed", "device")
     args = parser.parse_args(argv)
     if args.crop < 32 or args.crop % 4 or min(args.steps, args.width, args.save_every) < 1:
         parser.error("--crop must be a multiple of 4 from 32 up, and --steps, --width and --save-every positive")

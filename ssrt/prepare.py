@@ -1,7 +1,6 @@
 """What a run starts from: its settings, its data and its first weights, each checked before the slow work."""
 
 import json
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +22,9 @@ class Data(NamedTuple):
 def settle(given: dict[str, Any]) -> Config:
     """A new run's settings, or those of the run that is being resumed."""
     out = Path(given.get("out") or default_out(given))
+    for name in {"src", "tgt", "src_fake", "tgt_fake", "data_root"} & given.keys():
+        if given[name] not in ("", *catalog.BENCHMARKS):  # so that a run can be resumed from any folder
+            given[name] = str(Path(given[name]).resolve())
     if not (out / "config.json").exists():
         if given.get("resume") and not given.get("src"):
             raise FileNotFoundError(f"there is no run to resume in {out}")
@@ -32,7 +34,7 @@ def settle(given: dict[str, Any]) -> Config:
             raise ValueError("--src is required (see --help)")
         if "steps" in given and "epochs" in given:
             raise ValueError("give --steps or --epochs, not both")
-        cfg = configure(**given)
+        cfg = configure(**given | {"out": str(out)})
         if cfg.uses_target and not cfg.tgt:
             raise ValueError(f"--method {cfg.method} needs --tgt")
         return cfg
@@ -40,12 +42,12 @@ def settle(given: dict[str, Any]) -> Config:
     if not given.get("resume"):
         raise FileExistsError(f"{out} already holds a run: add --resume, or choose another --out")
     saved = json.loads((out / "config.json").read_bytes())
-    cfg = configure(**saved | given | {"out": str(out)})
-    old = asdict(configure(**saved))
-    if changed := [name for name in given if name not in RUNTIME and getattr(cfg, name) != old[name]]:
-        conflicts = ", ".join(f"--{name.replace('_', '-')} was {old[name]!r}, not {given[name]!r}" for name in changed)
+    if changed := [name for name in given if name not in RUNTIME and given[name] != saved[name]]:
+        conflicts = ", ".join(
+            f"--{name.replace('_', '-')} was {saved[name]!r}, not {given[name]!r}" for name in changed
+        )
         raise ValueError(f"cannot resume {out} with other settings: {conflicts}")
-    return cfg
+    return configure(**saved | given | {"out": str(out)})
 
 
 def find_data(cfg: Config) -> tuple[Source, Source | None]:

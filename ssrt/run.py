@@ -60,11 +60,15 @@ class Run(ExitStack):
             student = prepare.first_student(cfg, weights, source.classes)
         self.student = prepare.freeze(student, cfg).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-        self.cfg = cfg = cfg.scheduled(len(source), runtime.processes())
+        cfg = cfg.scheduled(len(source), runtime.processes())
         if self.step > cfg.steps:
             raise ValueError(f"{start} is at step {self.step}, past this run's end at {cfg.steps}")
-        if cfg.compile is None:
-            self.cfg = replace(cfg, compile=cfg.cuda_graphs or runtime.worth_compiling(device, cfg.steps - self.step))
+        worth_it = cfg.cuda_graphs or runtime.worth_compiling(device, cfg.steps - self.step)
+        self.cfg = replace(  # what depends on the device is not saved, since a run may resume on another
+            cfg,
+            compile=worth_it if cfg.compile is None else cfg.compile,
+            save_every=cfg.save_every or (2500 if device.type == "cuda" else 500),
+        )
         self.loader = Loader(cfg, source, target, device)
         self.val_pixels = Pixels(self.val.paths, cfg.shape) if self.val else None
         if self.leader:

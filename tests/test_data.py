@@ -143,7 +143,7 @@ def test_every_pixel_format_gives_the_same_image(tmp_path):
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
 def test_exif_orientation(tmp_path, orientation, suffix):
-    """Labels may be in the upright frame, or, where COCO's sizes show it, in the stored one."""
+    """Labels may be in the upright frame, or, where their sizes show it, in the stored one."""
     stored, exif = Image.new("RGB", (96, 64)), Image.Exif()
     stored.paste("white", (8, 16, 40, 32))
     exif[274] = orientation
@@ -153,6 +153,10 @@ def test_exif_orientation(tmp_path, orientation, suffix):
     assert images.read_image(file).convert("L").point(lambda v: v > 128).getbbox() == (x1, y1, x2, y2)
     box = [8, 16, 32, 16] if orientation >= 5 else [x1, y1, x2 - x1, y2 - y1]
     write(tmp_path / "a.json", json.dumps(coco(file.name, bbox=box)))
+    assert boxes(read(tmp_path)) == [("car", [x1, y1, x2, y2])]
+    (tmp_path / "a.json").unlink()
+    car = voc_object("car", (box[0] + 1, box[1] + 1, box[0] + box[2], box[1] + box[3]))
+    write(tmp_path / "a.xml", f"<annotation><size><width>96</width><height>64</height></size>{car}</annotation>")
     assert boxes(read(tmp_path)) == [("car", [x1, y1, x2, y2])]
 
 

@@ -242,3 +242,11 @@ def test_format_1_keeps_its_layout(undisturbed):
         states = [saved["model"], *(RTDETR(size, ["a"]).state_dict() for size in ("tiny", "r18", "r50", "l"))]
     layout = [sorted((key, *value.shape) for key, value in state.items()) for state in states]
     assert digest([layout, sorted(saved["detector"]), sorted(saved["detector"]["spec"])]) == "2197cc6e9f855eb6fc8c"
+
+
+def test_resuming_from_another_folder(pair, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(pair[0].parent)
+    train.main(flags("source", "target/", tmp_path))
+    monkeypatch.chdir(tmp_path)
+    train.main(["--out", ".", "--resume", "--src", str(pair[0])])
+    assert "steps 6 to 6" in capsys.readouterr().out

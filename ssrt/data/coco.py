@@ -70,18 +70,13 @@ def read(tree: Tree, files: list[Path], split: str) -> Listing:
 def boxes(image: dict[str, Any], annotations: list[Any], names: dict[str, str], frame: Frame) -> list[Box]:
     W, H = frame.width, frame.height
     declared = (float(image.get("width") or W), float(image.get("height") or H))
-    as_stored = declared != (W, H) and declared == (H, W) and frame.orientation >= 5  # labelled with EXIF ignored
-    if declared != (W, H) and not as_stored:
+    if declared != (W, H) and not frame.turns(*declared):
         raise ValueError(f"{image['file_name']} is {W}x{H}, but was labelled at {declared[0]:g}x{declared[1]:g}")
     found = []
     for annotation in annotations:
         if str(annotation["category_id"]) not in names:
             raise ValueError(f"unknown class id {annotation['category_id']} on {image['file_name']}")
         x, y, w, h = map(float, annotation["bbox"])
-        if as_stored:  # transpose, then mirror as the tag says
-            x, y, w, h = y, x, h, w
-            x, y = (W - x - w if frame.orientation in (6, 7) else x), (H - y - h if frame.orientation in (7, 8) else y)
-        found.append(
-            Box(names[str(annotation["category_id"])], x, y, x + w, y + h, bool(int(annotation.get("iscrowd") or 0)))
-        )
+        corners = frame.upright(x, y, x + w, y + h) if frame.turns(*declared) else (x, y, x + w, y + h)
+        found.append(Box(names[str(annotation["category_id"])], *corners, bool(int(annotation.get("iscrowd") or 0))))
     return found

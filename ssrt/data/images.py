@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from tqdm import tqdm
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".gif", ".ppm")
 MAX_PIXELS = 80_000_000
 
 Item = TypeVar("Item")
@@ -23,6 +23,16 @@ class Frame(NamedTuple):
     width: int  # once upright
     height: int
     orientation: int  # EXIF's; 5 to 8 swap width and height
+
+    def turns(self, width: float, height: float) -> bool:
+        """Whether labels that give this size were drawn with EXIF ignored."""
+        return self.orientation >= 5 and (width, height) == (self.height, self.width) and width != height
+
+    def upright(self, x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
+        """Such a label's box: transposed, then mirrored as the tag says."""
+        left, right = (self.width - y2, self.width - y1) if self.orientation in (6, 7) else (y1, y2)
+        top, bottom = (self.height - x2, self.height - x1) if self.orientation in (7, 8) else (x1, x2)
+        return left, top, right, bottom
 
 
 @contextmanager
@@ -36,11 +46,18 @@ def opened(path: str | Path) -> Iterator[Image.Image]:
         raise ValueError(f"{path}: {error}") from error
 
 
+def tail(path: Path, size: int = 1 << 17) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(max(0, path.stat().st_size - size))
+        return stream.read()
+
+
 def read_frame(path: Path) -> Frame:
-    """From the header alone."""
+    """Without decoding the pixels."""
     with opened(path) as image:
-        # The base class's getexif, because PNG's own decodes all pixels to look for a tag behind them.
-        orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        # PNG's getexif decodes all pixels to look for a tag behind them; the base class's does not.
+        exif = image.getexif() if image.format == "PNG" and b"eXIf" in tail(path) else Image.Image.getexif(image)
+        orientation = exif.get(ExifTags.Base.Orientation, 1)
         swapped = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow gives a TIFF's size upright
         width, height = image.size[::-1] if swapped else image.size
         return Frame(width, height, orientation)

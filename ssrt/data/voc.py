@@ -61,9 +61,11 @@ def boxes(file: Path, frame: Frame) -> list[Box]:
     root = ElementTree.parse(file).getroot()
     if root.tag != "annotation":
         raise ValueError(f"the root element is <{root.tag}>, not <annotation>")
-    found = []
+    sides = (float(root.findtext(f"size/{side}") or 0) for side in ("width", "height"))
+    turned, found = frame.orientation >= 5 and frame.turns(*sides), []
     for node in root.findall("object"):
         x1, y1, x2, y2 = (float(text(node, f"bndbox/{side}")) for side in ("xmin", "ymin", "xmax", "ymax"))
         difficult = node.findtext("difficult", "").strip().lower() in ("1", "1.0", "true")
-        found.append(Box(text(node, "name"), x1 - 1, y1 - 1, x2, y2, difficult))  # 1-based and inclusive
+        corners = (x1 - 1, y1 - 1, x2, y2)  # from 1-based and inclusive
+        found.append(Box(text(node, "name"), *(frame.upright(*corners) if turned else corners), difficult))
     return found
