@@ -8,6 +8,7 @@ switches (ssrt/config.py). Shapes are named as in rtdetr/__init__.py.
     L = L_SR + L_SF + λ · q̄ · L_det(target, pseudo-labels) + α · |L_SR - L_SF|        (§3.6)
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -43,9 +44,9 @@ class Prediction(NamedTuple):
     targets: Targets
     cost: Tensor  # (L, images, Q, M). With DAM, B more images follow: the target's cost without it
     mask: Tensor  # (images, M): the real boxes of each image in `cost`
-    adversarial: Tensor  # (): AQT's loss
     teaching: Teaching | None
-    stats: dict[str, Tensor]
+    adversarial: Tensor  # (): AQT's loss
+    accuracy: dict[str, Tensor]  # of its discriminators
 
 
 class SSRT(nn.Module):
@@ -94,7 +95,8 @@ class SSRT(nn.Module):
         teaching = None
         if adapting and cfg.self_train:
             teaching, teacher_pyramid = self.teach(view.target, view.target_fake, M)
-            branches.append((view.target, Targets(*teaching.pseudo[:3]).padded(M)))
+            pseudo = teaching.pseudo
+            branches.append((view.target, Targets(pseudo.boxes, pseudo.labels, pseudo.mask).padded(M)))
         target = slice((len(branches) - 1) * B, len(branches) * B)
         if cfg.strong:
             branches = [(augment.strong(images), labels) for images, labels in branches]
@@ -103,7 +105,7 @@ class SSRT(nn.Module):
             block = round((cfg.shape[0] * cfg.shape[1]) ** 0.5 / 20)  # 32 px at 640
             branches.append((mask_blocks(augment.colour_jitter(images), block), labels))
         if adapting and cfg.aqt:  # a plain target view without labels, for the discriminators alone
-            branches.append((view.target, truth._replace(mask=torch.zeros_like(truth.mask))))
+            branches.append((view.target, Targets(truth.boxes, truth.labels, torch.zeros_like(truth.mask))))
 
         # 2. The student sees them as one batch, so BatchNorm learns one set of statistics for both domains.
         images = torch.cat([images for images, _ in branches])
@@ -112,14 +114,13 @@ class SSRT(nn.Module):
             projected, pyramid = self.student.encode(images)
             out = self.student.decoder(pyramid, targets)
 
-        adversarial, stats = t.new_zeros(()), {}
-        if adapting and self.aqt:
+        adversarial, accuracy = t.new_zeros(()), {}
+        if adapting and self.aqt:  # the discriminators compare the first branch with the last
             stages = [[torch.cat([x[:B], x[-B:]]) for x in maps] for maps in (projected, pyramid)]
             queries = torch.cat([out.queries[:, :B], out.queries[:, -B:]], 1)
+            domain = torch.cat([t.new_zeros(B), t.new_ones(B)])
             with self.autocast(images):
-                adversarial, accuracy = self.aqt(stages, queries, (torch.arange(2 * B, device=t.device) // B).float())
-            stats = {f"accuracy_{kind}": value for kind, value in accuracy.items()}
-            stats["loss_adversarial"] = adversarial.detach()
+                adversarial, accuracy = self.aqt(stages, queries, domain)
 
         # 3. The matching cost. DAM (§3.3) compares queries, so the teacher decodes the student's tokens.
         cost, mask = matching_cost(out.layer_logits, out.layer_boxes, targets), targets.mask
@@ -131,11 +132,11 @@ class SSRT(nn.Module):
                 standard[1:], mask[target], out.queries[:, target], aligned, t, cfg.rho, cfg.dam_scale, total
             )
             cost, mask = torch.cat([cost, standard], 1), torch.cat([mask, mask[target]])
-        return Prediction(out, targets, cost, mask, adversarial, teaching, stats)
+        return Prediction(out, targets, cost, mask, teaching, adversarial, accuracy)
 
     def loss(self, p: Prediction, match: Tensor, adapting: bool) -> tuple[Tensor, dict[str, Tensor]]:
         """The objective (§3.6), given `assign`'s match. Also updates the prototypes."""
-        cfg, B, stats = self.cfg, self.cfg.batch_size, dict(p.stats)
+        cfg, B, stats = self.cfg, self.cfg.batch_size, {}
         per_image = detection_loss(p.out, p.targets, match[:, : len(p.targets.mask)]).view(-1, B)  # (branches, B)
         boxes = total(p.targets.mask.view(len(per_image), -1).sum(1)).clamp(min=1) / processes()
         per_image = per_image / boxes[:, None]  # as in RT-DETR, a branch's loss is per box
@@ -148,23 +149,26 @@ class SSRT(nn.Module):
             stats["loss_consistency"] = cfg.alpha * gap * total(gap).sign()  # |gap|, of all processes together
             loss = loss + stats["loss_fake"] + stats["loss_consistency"]
 
-        # 5. The target (§3.5). An image without pseudo-labels has q̄ = 0: it is unknown, not background.
+        # 5. The target (§3.5), and AQT. An image without pseudo-labels has q̄ = 0: it is unknown, not background.
         if p.teaching:
             branch = 1 + cfg.fake
             stats["loss_target"] = cfg.lam * (p.teaching.pseudo.quality * per_image[branch]).sum()
             loss = loss + stats["loss_target"]
             stats |= teaching_stats(p.teaching, cfg.cap)
             if cfg.dam:
-                stats["dam_changed"] = (match[1:, branch * B : branch * B + B] != match[1:, -B:]).sum() / len(match[1:])
+                with_dam, without = match[1:, branch * B : (branch + 1) * B], match[1:, -B:]
+                stats["dam_changed"] = (with_dam != without).sum() / len(with_dam)  # a decoder layer
+        if p.accuracy:
+            loss = loss + p.adversarial
+            stats |= {"loss_adversarial": p.adversarial} | {f"accuracy_{kind}": x for kind, x in p.accuracy.items()}
 
-        # 6. The prototypes (§3.4) follow the queries matched to true source boxes.
-        query, labels = match[-1, :B, :, None].clamp(min=0), p.targets.labels[:B]
-        scores = p.out.logits[:B].take_along_dim(query, 1).gather(2, labels[..., None])[..., 0].sigmoid()
-        self.prototypes.update(
-            p.out.queries[-1, :B].take_along_dim(query, 1), labels, scores, match[-1, :B] >= 0, total
-        )
+        # 6. The prototypes (§3.4) follow the last layer's queries that were matched to true source boxes.
+        matched, labels = match[-1, :B], p.targets.labels[:B]  # (B, M)
+        image, query = torch.arange(B, device=match.device)[:, None], matched.clamp(min=0)
+        confidence = p.out.logits[image, query, labels].sigmoid()
+        self.prototypes.update(p.out.queries[-1, image, query], labels, confidence, matched >= 0, total)
 
-        stats["loss"] = loss = loss + p.adversarial
+        stats["loss"] = loss
         return loss, {name: value.detach().float() for name, value in stats.items()}
 
 
@@ -191,9 +195,11 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
         match = assign(p.cost, p.mask)  # the visit to the host
         loss, stats = score(p, match, batch.target is not None)
         loss.backward()
-        stats["sound"] = optimizer.finish(loss, number).float()
+        stats["sound"] = optimizer.finish(loss, number).float()  # clip and AdamW, unless a value is not finite
+
         # 7. The teacher follows. Its memory is kept short enough to forget the burn-in.
-        model.ema.update(momentum(number, cfg.mu, adaptation / 8 if number >= cfg.burn_in else number))
+        memory = adaptation / 8 if number >= cfg.burn_in else math.inf
+        model.ema.update(momentum(number, cfg.mu, memory))
         return stats, p.teaching
 
     return step

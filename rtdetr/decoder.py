@@ -16,24 +16,15 @@ LEVELS, POINTS = 3, 4
 
 
 class Output(NamedTuple):
-    """Layer 0 is the encoder head, and the last layer is the prediction."""
-
+    logits: Tensor  # (B, Q, K): one sigmoid a class, and no background class
+    boxes: Tensor  # (B, Q, 4)
+    # The rest is for training. Layer 0 is the encoder head, and the last layer is the prediction above.
     layer_logits: Tensor  # (L, B, Q, K)
     layer_boxes: Tensor  # (L, B, Q, 4)
     queries: Tensor  # (L - 1, B, Q, D): the object queries after each decoder layer
     selected: Tensor  # (B, Q): the encoder token that each query started from
     denoised_logits: Tensor  # (L - 1, B, 2S, K); S is 0 without targets
     denoised_boxes: Tensor  # (L - 1, B, 2S, 4)
-
-    @property
-    def logits(self) -> Tensor:
-        """(B, Q, K): one sigmoid a class, and no background class."""
-        return self.layer_logits[-1]
-
-    @property
-    def boxes(self) -> Tensor:
-        """(B, Q, 4)"""
-        return self.layer_boxes[-1]
 
 
 class DeformableAttention(nn.Module):
@@ -127,8 +118,9 @@ class Decoder(nn.Module):
         inside = ((anchors > 0.01) & (anchors < 0.99)).all(-1, keepdim=True)  # (N, 1)
         tokens = torch.cat([to_tokens(x) for x in pyramid], 1) * inside  # (B, N, D)
         if selected is None:
-            with torch.no_grad():  # only the winners need gradients, so they are projected again below
-                scores = self.class_heads[0](self.propose(tokens)).amax(-1)
+            # Only the winners need gradients, so they are projected again below. Not under no_grad():
+            # there, some PyTorch versions' autocast caches these weights without their gradient.
+            scores = self.class_heads[0](self.propose(tokens)).detach().amax(-1)
             selected = scores.topk(min(self.spec.queries, len(anchors))).indices  # a very small image has fewer
         features = self.propose(tokens.gather(1, selected[..., None].expand(-1, -1, self.spec.dim)))
         return selected, features, anchors.where(inside, 1.0)[selected]
@@ -160,6 +152,8 @@ class Decoder(nn.Module):
         n = x.shape[1] - Q  # denoising queries come first
         all_logits, all_boxes = torch.stack(logits), torch.stack(boxes)
         return Output(
+            logits=logits[-1][:, n:],
+            boxes=boxes[-1][:, n:],
             layer_logits=torch.cat([proposal_logits[None], all_logits[:, :, n:]]),
             layer_boxes=torch.cat([proposals[None], all_boxes[:, :, n:]]),
             queries=torch.stack(queries)[:, :, n:],
