@@ -59,7 +59,8 @@ class DeformableAttention(nn.Module):
         read = []
         for features, where, weight in zip(memory, grid.unbind(1), weights.unbind(1), strict=True):
             value = self.value_proj(features).unflatten(-1, (self.heads, -1))  # (B, H, W, heads, d)
-            value = value.movedim(3, 1).flatten(0, 1).movedim(3, 1).float()  # (B * heads, d, H, W), channels last
+            value = value.movedim(3, 1).to(torch.float32, memory_format=torch.contiguous_format)
+            value = value.flatten(0, 1).movedim(3, 1)  # (B * heads, d, H, W), channels last
             sampled = F.grid_sample(value, where, align_corners=False)  # (B * heads, d, POINTS, T)
             read.append((sampled * weight[:, None]).sum(2))
         return self.output_proj(torch.stack(read).sum(0).view(B, D, T).transpose(1, 2))

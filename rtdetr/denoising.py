@@ -10,6 +10,7 @@ Each image repeats its own n boxes until S slots are full. One round of them is 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .boxes import Targets, to_cxcywh, to_xyxy
@@ -18,7 +19,7 @@ from .boxes import Targets, to_cxcywh, to_xyxy
 class Noised(NamedTuple):
     boxes: Tensor  # (B, 2S, 4): S positives, then S negatives
     labels: Tensor  # (B, 2S)
-    allowed: Tensor  # (B, 1, 2S + Q, 2S + Q): which query may attend to which
+    allowed: Tensor  # (B, 1, 2S, 2S + Q): what each of them may attend to
 
 
 def fill_slots(targets: Targets, slots: int) -> tuple[Targets, Tensor]:
@@ -44,7 +45,6 @@ def noised_queries(targets: Targets, slots: int, queries: int, classes: int) -> 
     shift = (torch.rand_like(boxes) + negative) * torch.where(torch.rand_like(boxes) < 0.5, -1, 1)
     boxes = to_cxcywh((to_xyxy(boxes) + shift * boxes[..., 2:].repeat(1, 1, 2) / 2).clamp(0, 1))
 
-    # All may see the object queries (group -1), but a group is hidden from all others: it knows the answers.
-    group = torch.cat([group, group.new_full((len(group), queries), -1)], 1)
-    allowed = (group[:, :, None] == group[:, None, :]) | (group[:, None, :] == -1)
+    # A group knows the answers, so it is hidden from all others. It sees itself and the object queries.
+    allowed = F.pad(group[:, :, None] == group[:, None, :], (0, queries), value=True)
     return Noised(boxes.clamp(min=0), labels, allowed[:, None])

@@ -85,13 +85,17 @@ class SelfAttention(nn.Module):
         self.q, self.k, self.v, self.out = (nn.Linear(dim, dim) for _ in range(4))
 
     def forward(self, x: Tensor, position: Tensor, allowed: Tensor | None = None) -> Tensor:
-        """(B, T, D) -> (B, T, D). `allowed` (B, 1, T, T) says which rows may see which columns."""
+        """(B, T, D) -> (B, T, D). The first n rows see what `allowed` (B, 1, n, T) says; the rest, each other."""
         placed = x + position
         q, k, v = (
             t.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, T, D / heads)
             for t in (self.q(placed), self.k(placed), self.v(x))
         )
-        return self.out(F.scaled_dot_product_attention(q, k, v, allowed).transpose(1, 2).flatten(2))
+        n = 0 if allowed is None else allowed.shape[2]
+        read = F.scaled_dot_product_attention(q[:, :, n:], k[:, :, n:], v[:, :, n:])
+        if n:
+            read = torch.cat([F.scaled_dot_product_attention(q[:, :, :n], k, v, allowed), read], 2)
+        return self.out(read.transpose(1, 2).flatten(2))
 
 
 def cell_grid(height: int, width: int, device: torch.device) -> Tensor:
