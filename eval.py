@@ -4,6 +4,7 @@ python eval.py runs/cityscapes-foggy-ssrt/last.pt --data foggy
 """
 
 import json
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,9 @@ def trained_classes(checkpoint: str, model: RTDETR, flag: str) -> dict[str, list
 
 def run_model(model: RTDETR, data: Dataset, size: tuple[int, int], fast: bool) -> list[np.ndarray]:
     """Each image's detections in its own pixels, labelled as `data` is."""
-    pixels = in_parallel(lambda path: to_pixels(read_image(path), size), data.paths, "detecting")
+    decoded = in_parallel(lambda path: to_pixels(read_image(path), size), data.paths, "detecting")
+    # Decode and detect in long turns: PyTorch's threads stall when they share their cores with the decoders.
+    pixels = chain.from_iterable(iter(lambda: list(islice(decoded, 128)), []))
     names = list(map(key, data.classes))
     relabel = np.array([names.index(key(name)) if key(name) in names else -1 for name in model.classes])
     found = metrics.in_pixels(metrics.detect(model, pixels, fast), data)
