@@ -3,6 +3,7 @@
 #
 #   benchmarks/gpu.sh OUT [WHEELS]
 #
+# It needs a large card, since all contenders compile at once.
 # WHEELS is a folder of wheels for whatever this machine lacks; docs/speed.md says how to fill it.
 # A part that outlasts what is left of ten minutes is stopped; compiled kernels are cached, so a second run gets further.
 set -uo pipefail
@@ -22,9 +23,14 @@ status=0
 part() {
     local name=$1 left=$((580 - SECONDS))
     shift
-    { [ "$left" -gt 0 ] && timeout "$left" "$python" "$@" 2>&1 | tee "$out/$name.log"; } || { echo "$name: failed or out of time"; status=1; }
+    { [ "$left" -gt 0 ] && timeout "$left" "$python" "$@" 2>&1 | tee "$out/$name.log"; } || { echo "$name: failed or out of time"; return 1; }
 }
-part tests -m pytest -q -m cuda tests/test_fast_path.py
-part step benchmarks/train_step.py --json "$out/step.json"
-part epoch benchmarks/pipeline.py epoch
+# Whatever is not timed runs side by side, and fills the compiler's cache for what is.
+part tests -m pytest -q -m cuda tests/test_fast_path.py &
+for task in step source inference; do
+    part "compile-$task" benchmarks/train_step.py --tasks "$task" --warmup 2 --rounds 1 &
+done
+for job in $(jobs -p); do wait "$job" || status=1; done
+part step benchmarks/train_step.py --json "$out/step.json" || status=1
+part epoch benchmarks/pipeline.py epoch || status=1
 exit $status
