@@ -132,7 +132,8 @@ def download(name: str) -> Path:
         return Path(hf_hub_download(name, "model.safetensors"))
     except OSError as error:
         source = RELEASES + COCO[name] if name in COCO else f"{name} (no such file, so taken for a Hub id)"
-        raise OSError(f"cannot download {source}: {str(error).splitlines()[0]}") from error
+        cause = str(error).partition("\n")[0]
+        raise OSError(f"cannot download {source}: {cause}. Fetch it some other way, and give its path") from error
 
 
 def guess_spec(state: State, name: str) -> Spec:

@@ -47,9 +47,6 @@ class Generator(nn.Module):
             *(nn.Sequential(nn.Upsample(scale_factor=2), conv(2 * c, c)) for c in (2 * w, w)),
             nn.Conv2d(w, 3, 7, padding=3, padding_mode="reflect"),
         )
-        # Ours: it draws a change to its input, and starts at none, so that a short run still keeps the objects.
-        for parameter in self.decoder[-1].parameters():
-            nn.init.zeros_(parameter)
 
     def encode(self, x: Tensor) -> list[Tensor]:
         features = [x]
@@ -60,7 +57,7 @@ class Generator(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The translation, and the input's features."""
         features = self.encode(x)
-        return (0.99 * x).atanh().add(self.decoder(features[-1]).float()).tanh(), features
+        return self.decoder(features[-1]).float().tanh(), features
 
 
 def patch_gan(w: int = 64) -> nn.Module:
