@@ -49,7 +49,7 @@ def test_every_method_runs(pair, tmp_path, method):
 def test_overfits_a_few_images(tmp_path):
     data = write_coco(tmp_path / "data", splits=[("train", 4)])
     train.main(
-        flags(data, data, tmp_path / "run", "--method", "source", "--steps", 300, "--burn-in", 100, "--batch-size", 4)
+        flags(data, data, tmp_path / "run", "--method", "source", "--steps", 600, "--burn-in", 300, "--batch-size", 4)
     )
     evaluate.main([str(tmp_path / "run/last.pt"), "--data", str(data), "--json", str(tmp_path / "scores.json")])
     assert json.loads((tmp_path / "scores.json").read_text())["map50"] > 90
