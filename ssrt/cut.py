@@ -60,8 +60,10 @@ def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, de
         def update(optimizer: torch.optim.Adam, loss: Tensor, step: int = step) -> None:
             optimizer.param_groups[0]["lr"] = 2e-4 * min(1, 2 - 2 * step / args.steps)  # held, then down to 0
             optimizer.zero_grad()
-            loss.backward(inputs=optimizer.param_groups[0]["params"])
-            optimizer.step()
+            loss.backward(inputs=(parameters := optimizer.param_groups[0]["params"]))
+            # A flat crop, such as sky, has no variance: every instance norm then multiplies its gradient by 300.
+            if torch.nn.utils.get_total_norm([p.grad for p in parameters]) < 1e6:
+                optimizer.step()
 
         with autocast:
             outputs, features = model.generator(torch.cat([x, y]))
