@@ -4,7 +4,6 @@ python eval.py runs/cityscapes-foggy-ssrt/last.pt --data foggy
 """
 
 import json
-from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +14,8 @@ from ssrt import draw, metrics, results
 from ssrt.cli import Parser, plain_errors
 from ssrt.config import add_flags, parse_size
 from ssrt.data import catalog, index
-from ssrt.data.images import in_parallel, read_image, to_pixels
-from ssrt.data.records import Dataset, key, parse_classes
+from ssrt.data.cache import Pixels
+from ssrt.data.records import key, parse_classes, relabelling
 from ssrt.predict import load_model
 from ssrt.prepare import scorable
 from ssrt.runtime import pick_device
@@ -32,17 +31,11 @@ def trained_classes(checkpoint: str, model: RTDETR, flag: str) -> dict[str, list
     return groups
 
 
-def run_model(model: RTDETR, data: Dataset, size: tuple[int, int], fast: bool) -> list[np.ndarray]:
-    """Each image's detections in its own pixels, labelled as `data` is."""
-    decoded = in_parallel(lambda path: to_pixels(read_image(path), size), data.paths, "detecting")
-    # Decode and detect in long turns: PyTorch's threads stall when they share their cores with the decoders.
-    pixels = chain.from_iterable(iter(lambda: list(islice(decoded, 128)), []))
-    names = list(map(key, data.classes))
-    relabel = np.array([names.index(key(name)) if key(name) in names else -1 for name in model.classes])
-    found = metrics.in_pixels(metrics.detect(model, pixels, fast), data)
-    for rows in found:
-        rows[:, 5] = relabel[rows[:, 5].astype(int)]
-    return [rows[rows[:, 5] >= 0] for rows in found]
+def regroup(found: list[np.ndarray], classes: list[str], groups: dict[str, list[str]]) -> list[np.ndarray]:
+    """Detections whose labels number `classes` -> those of a class in `groups`, with labels that number these."""
+    new_label = relabelling(classes, groups)
+    relabelled = (np.column_stack([rows[:, :5], new_label[rows[:, 5].astype(int)]]) for rows in found)
+    return [rows[rows[:, 5] >= 0] for rows in relabelled]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -74,11 +67,14 @@ def main(argv: list[str] | None = None) -> None:
         everything, rows = index.load(source, args.split), {}
         if args.detections:
             groups = parse_classes(args.classes or catalog.usual_classes(args.data), everything.classes)
-            data, found = scorable(everything, groups), results.read(args.detections, everything, groups)
+            data = scorable(everything, groups)
+            found = regroup(results.read(args.detections, everything), everything.classes, groups)
             rows[str(args.detections)] = metrics.score(found, data)
         for name, model in models.items():
-            data = scorable(everything, trained_classes(name, model, args.classes))
-            found = run_model(model, data, parse_size(args.size) if args.size else model.size, not args.float32)
+            groups = trained_classes(name, model, args.classes)
+            data = scorable(everything, groups)
+            pixels = Pixels(data.paths, parse_size(args.size) if args.size else model.size)
+            found = regroup(metrics.detect_all(model, pixels, data, not args.float32), model.classes, groups)
             rows[name] = metrics.score(found, data)
 
         print(f"{data.name}, {len(data):,} images\n{metrics.table(rows)}")

@@ -30,7 +30,7 @@ from ssrt import runtime
 from ssrt.config import configure
 from ssrt.data.loader import Batch
 from ssrt.optim import Optimizer
-from ssrt.prepare import freeze
+from ssrt.start import freeze
 from train import SSRT, make_step
 
 TASKS = {  # batch size, and who takes part

@@ -3,7 +3,7 @@
 import io
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,11 +16,18 @@ from .files import atomic
 from .optim import Optimizer
 
 
-def save(
-    file: Path, model: nn.Module, teacher: RTDETR, optimizer: Optimizer, cfg: Config, step: int, data: str
-) -> None:
+class State(NamedTuple):
+    """All that changes as a run goes on."""
+
+    model: nn.Module
+    teacher: RTDETR
+    optimizer: Optimizer
+
+
+def save(file: Path, state: State, cfg: Config, step: int, data: str) -> None:
     """The step and the seed stand for the schedule, the random state and the position in the data."""
-    state = {
+    model, teacher, optimizer = state
+    saved = {
         "format": FORMAT,
         "detector": teacher.description(),
         "teacher": teacher.state_dict(),
@@ -30,7 +37,7 @@ def save(
         "step": step,
         "data": data,
     }
-    torch.save(state, contents := io.BytesIO())  # writing to a file itself, torch hides why a write failed
+    torch.save(saved, contents := io.BytesIO())  # writing to a file itself, torch hides why a write failed
     try:
         with atomic(file) as stream:
             stream.write(contents.getbuffer())
@@ -48,7 +55,8 @@ def load(file: Path) -> dict[str, Any]:
     return saved
 
 
-def restore(saved: dict[str, Any], model: nn.Module, teacher: RTDETR, optimizer: Optimizer) -> None:
+def restore(saved: dict[str, Any], state: State) -> None:
+    model, teacher, optimizer = state
     fresh = model.state_dict()
     # A run that branches off a burn-in may add discriminators, or leave them out.
     kept = {key: value for key, value in saved["model"].items() if key in fresh or not key.startswith("aqt.")}

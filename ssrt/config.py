@@ -111,6 +111,10 @@ class Config:
     def uses_target(self) -> bool:
         return self.fake or self.self_train or self.aqt
 
+    def progress(self, step: int) -> float:
+        """t: 0 through the burn-in, then rising to 1 at the end of the run."""
+        return max(0, step - self.burn_in) / max(1, self.steps - self.burn_in)
+
     def scheduled(self, images: int, processes: int = 1) -> "Config":
         """With every length in steps, now that the source's size is known."""
         steps = self.steps or math.ceil(self.epochs * images / (self.batch_size * processes))

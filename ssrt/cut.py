@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
-from tqdm import trange
+from tqdm import tqdm, trange
 
 from . import draw, runtime
 from .cli import Parser, plain_errors
@@ -34,11 +35,21 @@ def random_crop(images: Pixels, side: int, rng: np.random.Generator) -> np.ndarr
     return pixels[top : top + side, left : left + side][:, :: rng.choice([-1, 1])].copy()
 
 
+def update(optimizer: torch.optim.Adam, loss: Tensor, lr: float) -> None:
+    (group,) = optimizer.param_groups
+    group["lr"] = lr
+    optimizer.zero_grad()
+    loss.backward(inputs=group["params"])
+    # A flat crop, such as sky, has no variance: every instance norm then multiplies its gradient by 300.
+    if torch.nn.utils.get_total_norm([p.grad for p in group["params"]]) < 1e6:
+        optimizer.step()
+
+
 def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, device: torch.device) -> CUT:
     torch.manual_seed(args.seed)
     model = CUT(args.width).to(device)
     for_d, for_g = (
-        torch.optim.Adam(parameters, 2e-4, (0.5, 0.999), fused=True)
+        torch.optim.Adam(parameters, betas=(0.5, 0.999), fused=True)
         for parameters in (model.discriminator.parameters(), [*model.generator.parameters(), *model.heads.parameters()])
     )
     parts: list[CUT | torch.optim.Adam] = [model, for_d, for_g]
@@ -56,22 +67,15 @@ def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, de
         rng = np.random.default_rng([args.seed, step])
         torch.manual_seed(rng.integers(2**32))
         x, y = (as_tensor(random_crop(images, args.crop, rng), device) for images in (ours, theirs))
-
-        def update(optimizer: torch.optim.Adam, loss: Tensor, step: int = step) -> None:
-            optimizer.param_groups[0]["lr"] = 2e-4 * min(1, 2 - 2 * step / args.steps)  # held, then down to 0
-            optimizer.zero_grad()
-            loss.backward(inputs=(parameters := optimizer.param_groups[0]["params"]))
-            # A flat crop, such as sky, has no variance: every instance norm then multiplies its gradient by 300.
-            if torch.nn.utils.get_total_norm([p.grad for p in parameters]) < 1e6:
-                optimizer.step()
+        lr = 2e-4 * min(1, 2 - 2 * step / args.steps)  # held, then down to 0
 
         with autocast:
             outputs, features = model.generator(torch.cat([x, y]))
             loss = model.discriminator_loss(outputs[:1], y)
-        update(for_d, loss)
+        update(for_d, loss, lr)
         with autocast:
             loss = model.generator_loss(outputs, features)
-        update(for_g, loss)
+        update(for_g, loss, lr)
 
         if (step + 1) % args.save_every == 0 or step + 1 == args.steps:
             if not loss.isfinite():
@@ -79,6 +83,19 @@ def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, de
             with atomic(file) as stream:
                 torch.save({"settings": settings, "step": step + 1, "state": [p.state_dict() for p in parts]}, stream)
     return model
+
+
+@torch.no_grad()
+def fake_view(model: CUT, pixels: np.ndarray, device: torch.device) -> Image.Image:
+    fake, _ = model.generator(as_tensor(pixels, device))
+    return draw.to_image((fake[0] + 1) / 2)
+
+
+def write_views(model: CUT, images: Pixels, files: list[Path], device: torch.device) -> None:
+    for i, file in enumerate(tqdm(files, f"writing {files[0].parent.name}")):
+        if not file.exists():
+            with atomic(file) as stream:
+                fake_view(model, images[i], device).save(stream, "PNG", compress_level=1)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -106,15 +123,10 @@ def main(argv: list[str] | None = None) -> None:
             if not (args.out / f"{name}.pt").exists() and any(folder.iterdir()):
                 raise FileExistsError(f"{folder} already holds images from elsewhere: choose another --out")
             model = train(pixels[i], pixels[1 - i], args.out / f"{name}.pt", args, device)
-            for j in trange(len(stems[i]), desc=f"writing {name}"):
-                if not (file := folder / f"{stems[i][j]}.png").exists() or j < 4:
-                    with torch.no_grad(), atomic(file) as stream:
-                        real = as_tensor(pixels[i][j], device)
-                        images = [draw.to_image((x[0] + 1) / 2) for x in (real, model.generator(real)[0])]
-                        images[1].save(stream, "PNG", compress_level=1)
-                    tiles += [
-                        draw.annotate(x, [], t, 384) for x, t in zip(images, ("real", name), strict=True) if j < 4
-                    ]
+            write_views(model, pixels[i], [folder / f"{stem}.png" for stem in stems[i]], device)
+            for j in range(min(4, len(pixels[i]))):
+                tiles.append(draw.annotate(Image.fromarray(pixels[i][j]), [], "real", 384))
+                tiles.append(draw.annotate(fake_view(model, pixels[i][j], device), [], name, 384))
         draw.sheet(tiles, 4).save(args.out / "preview.jpg", quality=90)
         print(f"look at {args.out / 'preview.jpg'}, then train with --src-fake and --tgt-fake from {args.out}")
 

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from tqdm import trange
 
 from rtdetr import RTDETR
 
+from .data.cache import Pixels
 from .data.records import Dataset
 from .runtime import has_bfloat16
 
@@ -44,8 +46,10 @@ def detect(model: RTDETR, pixels: Iterable[np.ndarray], fast: bool = False) -> I
         yield from torch.cat([boxes, scores[..., None], labels[..., None]], -1).cpu().double().numpy()
 
 
-def in_pixels(detections: Iterable[np.ndarray], data: Dataset) -> list[np.ndarray]:
-    return [rows * [W, H, W, H, 1, 1] for rows, (W, H) in zip(detections, data.sizes, strict=True)]
+def detect_all(model: RTDETR, pixels: Pixels, data: Dataset, fast: bool = True) -> list[np.ndarray]:
+    """`detect` on a whole data set, with boxes in each image's original pixels."""
+    images = (pixels[i] for i in trange(len(data), desc="detecting", delay=2, leave=False))
+    return [rows * [W, H, W, H, 1, 1] for rows, (W, H) in zip(detect(model, images, fast), data.sizes, strict=True)]
 
 
 def xywh(xyxy: Any) -> list[float]:

@@ -15,8 +15,7 @@ def rate(step: int, cfg: Config) -> float:
 
     So a burn-in does not depend on what follows it, and several runs can share one.
     """
-    t = max(0, step - cfg.burn_in) / max(1, cfg.steps - cfg.burn_in)
-    return min(1, (step + 1) / max(1, cfg.warmup)) * (1 + math.cos(math.pi * t)) / 2
+    return min(1, (step + 1) / max(1, cfg.warmup)) * (1 + math.cos(math.pi * cfg.progress(step))) / 2
 
 
 class Optimizer:

@@ -1,22 +1,27 @@
-"""What a run starts from: its settings, its data and its first weights, each checked before the slow work."""
+"""What a run works with: its settings and its data, each checked before the slow work."""
 
 import json
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rtdetr import RTDETR, weights
-
 from .config import RUNTIME, Config, configure, default_out
 from .data import catalog, index
+from .data.cache import digest
 from .data.catalog import Source
 from .data.records import Dataset, key, parse_classes
+from .runtime import processes
 
 
 class Data(NamedTuple):
     source: Dataset
     target: Dataset | None  # without labels; None if the method has no use for it
     val: Dataset | None  # the target's labelled val split: scored and shown, never acted on
+
+    def digest(self) -> str:
+        """Changes with anything that would change the batches of a resumed run."""
+        names = [[Path(path).name for path in data.paths] for data in (self.source, self.target) if data]
+        return digest((names, self.source.boxes.tobytes(), self.source.labels.tobytes(), processes()))
 
 
 def settle(given: dict[str, Any]) -> Config:
@@ -59,15 +64,6 @@ def find_data(cfg: Config) -> tuple[Source, Source | None]:
     return find(cfg.src), find(cfg.tgt) if cfg.tgt else None
 
 
-def find_weights(cfg: Config) -> Path | None:
-    name = cfg.weights
-    if name in ("coco", "imagenet"):
-        if cfg.model not in (weights.COCO if name == "coco" else weights.IMAGENET):
-            raise ValueError(f"--model {cfg.model} has no {name} weights")
-        name = cfg.model if name == "coco" else weights.IMAGENET[cfg.model]
-    return None if name == "none" else weights.find(name)
-
-
 def load_data(cfg: Config, src: Source, tgt: Source | None) -> Data:
     source = index.load(src, "train")
     if not source.counts.any():
@@ -103,19 +99,3 @@ def scorable(data: Dataset, groups: dict[str, list[str]]) -> Dataset:
             "match them with --classes NAME=OTHER"
         )
     return selected
-
-
-def first_student(cfg: Config, file: Path | None, classes: list[str]) -> RTDETR:
-    student = RTDETR.from_pretrained(file, classes, cfg.model) if file else RTDETR(cfg.model, classes)
-    student.size = cfg.shape
-    return student
-
-
-def freeze(student: RTDETR, cfg: Config) -> RTDETR:
-    """As in RT-DETR's recipe, a pretrained backbone keeps its stem and its norms."""
-    if cfg.weights != "none":
-        student.backbone.stem.requires_grad_(False)
-        student.freeze_norms(student.backbone)
-    if cfg.freeze_norms:
-        student.freeze_norms(student)
-    return student

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .data.records import Dataset, key, reading
+from .data.records import Dataset, reading
 from .metrics import xywh
 
 
@@ -28,12 +28,11 @@ def write(file: Path, detections: list[np.ndarray], data: Dataset) -> None:
     file.write_text(json.dumps(rows))
 
 
-def read(file: Path, data: Dataset, groups: dict[str, list[str]]) -> list[np.ndarray]:
-    """Each image's rows of x1, y1, x2, y2, score and label, where labels number `groups`."""
+def read(file: Path, data: Dataset) -> list[np.ndarray]:
+    """Each image's rows of x1, y1, x2, y2, score and label."""
     images = image_numbers(data)
     found: list[list[list[float]]] = [[] for _ in data.ids]
-    group_of = {member: i for i, members in enumerate(groups.values()) for member in members}
-    labels = {str(id): group_of.get(key(name)) for id, name in zip(data.class_ids, data.classes, strict=True)}
+    labels = {str(id): label for label, id in enumerate(data.class_ids)}
     with reading(file):
         rows = json.loads(file.read_bytes())
         if not isinstance(rows, list):
@@ -45,6 +44,5 @@ def read(file: Path, data: Dataset, groups: dict[str, list[str]]) -> list[np.nda
             x, y, w, h, score = map(float, (*row["bbox"], row["score"]))
             if not math.isfinite(x + y + w + h + score):
                 raise ValueError(f"a detection on image {image} is not finite")
-            if (label := labels[category]) is not None:
-                found[images[image]].append([x, y, x + w, y + h, score, label])
+            found[images[image]].append([x, y, x + w, y + h, score, labels[category]])
     return [np.array(rows).reshape(-1, 6) for rows in found]

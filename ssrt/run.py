@@ -14,15 +14,25 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from rtdetr import RTDETR, SPECS, Spec
+from rtdetr import RTDETR
 
-from . import checkpoint, metrics, prepare, runtime
-from .config import parse_flags
-from .data.cache import Pixels, digest
+from . import checkpoint, metrics, prepare, runtime, start
+from .config import Config, parse_flags
+from .data.cache import Pixels
 from .data.loader import Batch, Loader
 from .files import atomic
 from .optim import Optimizer
 from .report import Report, Teaching
+
+
+def suited(cfg: Config, device: torch.device, steps_left: int) -> Config:
+    """With the defaults that depend on the device."""
+    worth_it = cfg.cuda_graphs or runtime.worth_compiling(device, steps_left)
+    return replace(
+        cfg,
+        compile=worth_it if cfg.compile is None else cfg.compile,
+        save_every=cfg.save_every or (2500 if device.type == "cuda" else 500),
+    )
 
 
 class Run(ExitStack):
@@ -34,41 +44,18 @@ class Run(ExitStack):
         runtime.total(torch.zeros(()))  # every process has looked at the folder before one writes to it
         self.out, self.leader, self.signal = Path(cfg.out), runtime.rank() == 0, 0
 
-        start = self.out / "last.pt" if (self.out / "last.pt").exists() else cfg.start_from
-        self.saved = checkpoint.load(Path(start)) if start else None
+        self.saved = start.find_checkpoint(cfg)
         self.step = self.saved["step"] if self.saved else 0
         found = prepare.find_data(cfg)
-        weights = None if self.saved else prepare.find_weights(cfg)
-        source, target, self.val = prepare.load_data(cfg, *found)
-        self.counts = torch.from_numpy(source.counts)
-        names = [[Path(path).name for path in data.paths] for data in (source, target) if data]
-        self.data_digest = digest((names, source.boxes.tobytes(), source.labels.tobytes(), runtime.processes()))
+        weights = None if self.saved else start.find_weights(cfg)  # quick checks first, then the slow indexing
+        source, target, self.val = data = prepare.load_data(cfg, *found)
+        self.counts, self.data_digest = torch.from_numpy(source.counts), data.digest()
 
         torch.manual_seed(cfg.seed)
-        if self.saved:
-            about = self.saved["detector"]
-            if (Spec(**about["spec"]), about["classes"]) != (SPECS[cfg.model], source.classes):
-                raise ValueError(f"{start} has another --model, or other classes: {', '.join(about['classes'])}")
-            if start != cfg.start_from and self.saved["data"] != self.data_digest:
-                raise ValueError(
-                    f"the images, the labels or the number of processes have changed since {start}: "
-                    "to go on regardless, --start-from it in a new --out"
-                )
-            student = RTDETR(cfg.model, source.classes, cfg.shape, about["eps"])
-            cfg = replace(cfg, burn_in=self.step) if cfg.burn_in < 0 else cfg
-        else:
-            student = prepare.first_student(cfg, weights, source.classes)
-        self.student = prepare.freeze(student, cfg).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-        cfg = cfg.scheduled(len(source), runtime.processes())
-        if self.step > cfg.steps:
-            raise ValueError(f"{start} is at step {self.step}, past this run's end at {cfg.steps}")
-        worth_it = cfg.cuda_graphs or runtime.worth_compiling(device, cfg.steps - self.step)
-        self.cfg = replace(  # what depends on the device is not saved, since a run may resume on another
-            cfg,
-            compile=worth_it if cfg.compile is None else cfg.compile,
-            save_every=cfg.save_every or (2500 if device.type == "cuda" else 500),
-        )
+        student = start.saved_student(cfg, self.saved, data) if self.saved else start.new_student(cfg, weights, data)
+        self.student = start.freeze(student, cfg).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        cfg = start.schedule(cfg, self.saved, len(source))
+        self.cfg = suited(cfg, device, cfg.steps - self.step)  # not what config.json gets: a run may change device
         self.loader = Loader(cfg, source, target, device)
         self.val_pixels = Pixels(self.val.paths, cfg.shape) if self.val else None
         if self.leader:
@@ -106,9 +93,9 @@ class Run(ExitStack):
 
     def restore(self, model: nn.Module, teacher: RTDETR, optimizer: Optimizer) -> None:
         """These three are the run's state: filled from a checkpoint if there is one, and saved from now on."""
-        self.state = model, teacher, optimizer
+        self.state = checkpoint.State(model, teacher, optimizer)
         if self.saved:
-            checkpoint.restore(self.saved, *self.state)
+            checkpoint.restore(self.saved, self.state)
             self.saved = None
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
@@ -128,16 +115,13 @@ class Run(ExitStack):
 
         scores = None
         if self.leader and self.val and self.val_pixels and due(cfg.eval_every):
-            pixels = (self.val_pixels[i] for i in range(len(self.val)))
-            scores = metrics.score(
-                metrics.in_pixels(metrics.detect(self.state[1], pixels, fast=True), self.val), self.val
-            )
+            scores = metrics.score(metrics.detect_all(self.state.teacher, self.val_pixels, self.val), self.val)
         if due(cfg.log_every) or due(cfg.eval_every):
             self.report.write(self.step, scores)
         if self.leader and (due(cfg.save_every) or stop):
             branching_point = self.step == cfg.burn_in < cfg.steps
             for name in ["burn-in.pt"] * branching_point + ["last.pt"]:
-                checkpoint.save(self.out / name, *self.state, cfg, self.step, self.data_digest)
+                checkpoint.save(self.out / name, self.state, cfg, self.step, self.data_digest)
             self.report.draw(teaching)
         if stop and self.step < cfg.steps:
             self.report.say(f"stopped and saved at step {self.step}; continue with --resume")

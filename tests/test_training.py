@@ -117,7 +117,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))  # writes fail part of the way, as on a full disk
     try:
         with pytest.raises(OSError, match="cannot write"):
-            checkpoint.save(file, model, model.ema.teacher, optimizer, model.cfg, 1, "")
+            checkpoint.save(file, checkpoint.State(model, model.ema.teacher, optimizer), model.cfg, 1, "")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_same_weights(file, undisturbed / "last.pt")

@@ -1,6 +1,5 @@
 """What a reader hands over (`Listing`), and the one form that all data takes afterwards (`Dataset`)."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -76,6 +75,12 @@ def parse_classes(text: str, known: Sequence[str]) -> dict[str, list[str]]:
     return groups
 
 
+def relabelling(names: Sequence[str], groups: dict[str, list[str]]) -> np.ndarray:
+    """For each name, the number of the group that it is a member of, or -1."""
+    number = {member: i for i, members in enumerate(groups.values()) for member in members}
+    return np.array([number.get(key(name), -1) for name in names], int)
+
+
 @dataclass(frozen=True)
 class Dataset:
     """One split. Boxes of all images lie in one array, in image order."""
@@ -105,16 +110,14 @@ class Dataset:
 
     def select(self, groups: dict[str, list[str]]) -> "Dataset":
         """With these classes, in this order, matched by name. See `parse_classes`."""
-        new_label = {member: i for i, members in enumerate(groups.values()) for member in members}
-        mapping = np.array([new_label.get(key(name), -1) for name in self.classes], int)
+        mapping = relabelling(self.classes, groups)
         labels = mapping[self.labels]
         keep = labels >= 0
-        dropped = Counter(self.labels[~keep].tolist())
         notes = {
             f"dropped: class {self.classes[label]!r} is not selected": [
                 self.paths[i] for i in self.image[self.labels == label]
             ]
-            for label in dropped
+            for label in np.unique(self.labels[~keep])
         }
         ids = dict(zip(mapping.tolist()[::-1], self.class_ids[::-1], strict=True))
         return replace(
