@@ -26,6 +26,7 @@ from ssrt.cli import plain_errors
 from ssrt.config import Config
 from ssrt.data import augment
 from ssrt.data.loader import Batch
+from ssrt.dense import DenseHead
 from ssrt.ema import EMA, momentum
 from ssrt.matcher import domain_aware_cost
 from ssrt.mic import confident_labels, mask_blocks
@@ -36,17 +37,19 @@ from ssrt.run import Run
 from ssrt.runtime import processes, total
 from ssrt.views import make_views
 
+Stats = dict[str, Tensor]  # for the log
+
 
 class Prediction(NamedTuple):
     """The student's pass over all branches, which lie one after another along the batch."""
 
+    branches: list[str]
     out: Output
     targets: Targets
-    cost: Tensor  # (L, images, Q, M). With DAM, B more images follow: the target's cost without it
-    mask: Tensor  # (images, M): the real boxes of each image in `cost`
+    cost: Tensor  # (L, images, Q, M)
     teaching: Teaching | None
-    adversarial: Tensor  # (): AQT's loss
-    accuracy: dict[str, Tensor]  # of its discriminators
+    dense: Tensor  # (images,): the dense head's loss, or 0
+    stats: Stats
 
 
 class SSRT(nn.Module):
@@ -59,6 +62,7 @@ class SSRT(nn.Module):
         self.prototypes = Prototypes(len(counts), spec.dim, cfg.beta, cfg.tau_src)
         self.cap = CAP(counts, cfg.tau_cls, cfg.tau_box, cfg.tau_proto, cfg.tau_q, cfg.kappa, cfg.temperature)
         self.aqt = AQT(spec.encoder_dim, spec.dim, 2, spec.layers, cfg.aqt_weights, cfg.aqt_gamma) if cfg.aqt else None
+        self.dense = DenseHead(spec.encoder_dim, len(counts), mal=cfg.mal) if cfg.dense else None
         self.mixed_precision = runtime.has_bfloat16(device)
         self.to(device).train()
 
@@ -68,7 +72,7 @@ class SSRT(nn.Module):
 
     @torch.no_grad()
     def teach(self, real: Tensor, fake: Tensor, slots: int) -> tuple[Teaching, list[Tensor]]:
-        """The teacher labels the target. Also returns its encoder's maps of the real view, for DAM."""
+        """The teacher labels the target. Also returns its encoder's maps of the real view."""
         B, teacher = len(real), self.ema.teacher
         with self.autocast(real):
             _, pyramid = teacher.encode(torch.cat([real, fake]) if self.cfg.cap else real)
@@ -79,88 +83,76 @@ class SSRT(nn.Module):
             pseudo = self.cap(on_real, on_fake, self.prototypes.vectors, slots, self.prototypes.level)
         else:
             boxes, labels, mask = confident_labels(on_real.logits, on_real.boxes, self.cfg.threshold, slots)
-            passed = (on_real.logits.amax(-1).sigmoid() >= self.cfg.threshold).long()
-            pseudo = PseudoLabels(boxes, labels, mask, mask.any(1).float(), passed)
+            pseudo = PseudoLabels(boxes, labels, mask, quality=mask.any(1).float())
         return Teaching(real, fake, on_fake, pseudo), [x[:B] for x in pyramid]
 
     def forward(self, batch: Batch, t: Tensor) -> Prediction:
-        """`t` runs from 0 to 1 over the adaptation. During the burn-in, the batch has no target images."""
-        cfg, (B, M), adapting = self.cfg, batch.targets.mask.shape, batch.target is not None
+        """`t` runs from 0 to 1 over the adaptation."""
+        cfg, (B, M), teaching, stats = self.cfg, batch.targets.mask.shape, None, {}
         view, truth = make_views(batch, cfg)
+        disturb = augment.strong if cfg.strong else nn.Identity()
 
-        # 1. The branches: what the student will see, and what it should find there.
-        branches = [(view.source, truth)]
-        if adapting and cfg.fake:
-            branches.append((view.source_fake, truth))
-        teaching = None
-        if adapting and cfg.self_train:
+        # 1. The branches: what the student will see, and what it should find there. The burn-in has only the first.
+        branches = {"source": (disturb(view.source), truth)}
+        if batch.adapting and cfg.fake:
+            branches["fake"] = disturb(view.source_fake), truth
+        if batch.adapting and cfg.self_train:
             teaching, teacher_pyramid = self.teach(view.target, view.target_fake, M)
-            pseudo = teaching.pseudo
-            branches.append((view.target, Targets(pseudo.boxes, pseudo.labels, pseudo.mask).padded(M)))
-        target = slice((len(branches) - 1) * B, len(branches) * B)
-        if cfg.strong:
-            branches = [(augment.strong(images), labels) for images, labels in branches]
-        if adapting and cfg.mask:
-            images, labels = branches.pop()
-            block = round((cfg.shape[0] * cfg.shape[1]) ** 0.5 / 20)  # 32 px at 640
-            branches.append((mask_blocks(augment.colour_jitter(images), block), labels))
-        if adapting and cfg.aqt:  # a plain target view without labels, for the discriminators alone
-            branches.append((view.target, Targets(truth.boxes, truth.labels, torch.zeros_like(truth.mask))))
+            seen = disturb(view.target)
+            if cfg.mask:  # MIC, whose blocks are 32 px at 640
+                seen = mask_blocks(augment.colour_jitter(seen), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
+            branches["target"] = seen, Targets(*teaching.pseudo[:3]).padded(M)
+        if batch.adapting and cfg.aqt:  # for the discriminators alone
+            branches["unlabelled"] = view.target, truth._replace(mask=torch.zeros_like(truth.mask))
+        rows = {name: slice(i * B, (i + 1) * B) for i, name in enumerate(branches)}
 
         # 2. The student sees them as one batch, so BatchNorm learns one set of statistics for both domains.
-        images = torch.cat([images for images, _ in branches])
-        targets = Targets(*map(torch.cat, zip(*(labels for _, labels in branches), strict=True)))
+        images = torch.cat([images for images, _ in branches.values()])
+        targets = Targets(*map(torch.cat, zip(*(labels for _, labels in branches.values()), strict=True)))
         with self.autocast(images):
             projected, pyramid = self.student.encode(images)
             out = self.student.decoder(pyramid, targets)
-
-        adversarial, accuracy = t.new_zeros(()), {}
-        if adapting and self.aqt:  # the discriminators compare the first branch with the last
-            stages = [[torch.cat([x[:B], x[-B:]]) for x in maps] for maps in (projected, pyramid)]
-            queries = torch.cat([out.queries[:, :B], out.queries[:, -B:]], 1)
-            domain = torch.cat([t.new_zeros(B), t.new_ones(B)])
-            with self.autocast(images):
-                adversarial, accuracy = self.aqt(stages, queries, domain)
+            dense = self.dense(pyramid, targets) if self.dense else t.new_zeros(len(images))
+            if batch.adapting and self.aqt:
+                s, u = rows["source"], rows["unlabelled"]
+                stages = [[torch.cat([x[s], x[u]]) for x in maps] for maps in (projected, pyramid)]
+                queries = torch.cat([out.queries[:, s], out.queries[:, u]], 1)
+                domain = torch.cat([t.new_zeros(B), t.new_ones(B)])
+                stats["loss_adversarial"], accuracy = self.aqt(stages, queries, domain)
+                stats |= {f"accuracy_{kind}": x for kind, x in accuracy.items()}
 
         # 3. The matching cost. DAM (§3.3) compares queries, so the teacher decodes the student's tokens.
-        cost, mask = matching_cost(out.layer_logits, out.layer_boxes, targets), targets.mask
-        if adapting and cfg.dam:
+        cost = matching_cost(out.layer_logits, out.layer_boxes, targets)
+        if teaching and cfg.dam:
+            target = rows["target"]
             with torch.no_grad(), self.autocast(images):
-                aligned = self.ema.teacher.decoder(teacher_pyramid, selected=out.selected[target]).queries
-            standard = cost[:, target].clone()
-            cost[1:, target] = domain_aware_cost(  # not layer 0, the encoder head
-                standard[1:], mask[target], out.queries[:, target], aligned, t, cfg.rho, cfg.dam_scale, total
+                aligned = self.ema.teacher.decoder(teacher_pyramid, selected=out.selected[target])
+            standard, mask = cost[1:, target], targets.mask[target]  # not layer 0, the encoder head
+            aware = domain_aware_cost(
+                standard, mask, out.queries[:, target], aligned.queries, t, cfg.rho, cfg.dam_scale, total
             )
-            cost, mask = torch.cat([cost, standard], 1), torch.cat([mask, mask[target]])
-        return Prediction(out, targets, cost, mask, teaching, adversarial, accuracy)
+            stats["dam_changed"] = ((aware.argmin(2) != standard.argmin(2)) & mask).sum() / len(aware)
+            cost[1:, target] = aware
+        return Prediction(list(branches), out, targets, cost, teaching, dense, stats)
 
-    def loss(self, p: Prediction, match: Tensor, adapting: bool) -> tuple[Tensor, dict[str, Tensor]]:
+    def loss(self, p: Prediction, match: Tensor) -> tuple[Tensor, Stats]:
         """The objective (§3.6), given `assign`'s match. Also updates the prototypes."""
-        cfg, B, stats = self.cfg, self.cfg.batch_size, {}
-        per_image = detection_loss(p.out, p.targets, match[:, : len(p.targets.mask)]).view(-1, B)  # (branches, B)
+        cfg, B, stats = self.cfg, self.cfg.batch_size, dict(p.stats)
+        per_image = (detection_loss(p.out, p.targets, match, cfg.mal) + p.dense).view(-1, B)  # (branches, B)
         boxes = total(p.targets.mask.view(len(per_image), -1).sum(1)).clamp(min=1) / processes()
-        per_image = per_image / boxes[:, None]  # as in RT-DETR, a branch's loss is per box
+        L_det = dict(zip(p.branches, per_image / boxes[:, None], strict=True))  # per box, as in RT-DETR
 
         # 4. The source, real and fake, and the consistency between the two.
-        loss = stats["loss_source"] = per_image[0].sum()
-        if adapting and cfg.fake:
-            stats["loss_fake"] = per_image[1].sum()
+        stats["loss_source"] = L_det["source"].sum()
+        if "fake" in L_det:
+            stats["loss_fake"] = L_det["fake"].sum()
             gap = stats["loss_source"] - stats["loss_fake"]
             stats["loss_consistency"] = cfg.alpha * gap * total(gap).sign()  # |gap|, of all processes together
-            loss = loss + stats["loss_fake"] + stats["loss_consistency"]
 
-        # 5. The target (§3.5), and AQT. An image without pseudo-labels has q̄ = 0: it is unknown, not background.
+        # 5. The target (§3.5). An image without pseudo-labels has q̄ = 0: it is unknown, not background.
         if p.teaching:
-            branch = 1 + cfg.fake
-            stats["loss_target"] = cfg.lam * (p.teaching.pseudo.quality * per_image[branch]).sum()
-            loss = loss + stats["loss_target"]
-            stats |= teaching_stats(p.teaching, cfg.cap)
-            if cfg.dam:
-                with_dam, without = match[1:, branch * B : (branch + 1) * B], match[1:, -B:]
-                stats["dam_changed"] = (with_dam != without).sum() / len(with_dam)  # a decoder layer
-        if p.accuracy:
-            loss = loss + p.adversarial
-            stats |= {"loss_adversarial": p.adversarial} | {f"accuracy_{kind}": x for kind, x in p.accuracy.items()}
+            stats["loss_target"] = cfg.lam * (p.teaching.pseudo.quality * L_det["target"]).sum()
+            stats |= teaching_stats(p.teaching)
 
         # 6. The prototypes (§3.4) follow the last layer's queries that were matched to true source boxes.
         matched, labels = match[-1, :B], p.targets.labels[:B]  # (B, M)
@@ -168,11 +160,11 @@ class SSRT(nn.Module):
         confidence = p.out.logits[image, query, labels].sigmoid()
         self.prototypes.update(p.out.queries[-1, image, query], labels, confidence, matched >= 0, total)
 
-        stats["loss"] = loss
-        return loss, {name: value.detach().float() for name, value in stats.items()}
+        loss = torch.stack([term for name, term in stats.items() if name.startswith("loss_")]).sum()
+        return loss, {name: value.detach().float() for name, value in (stats | {"loss": loss}).items()}
 
 
-Step = Callable[[Batch, int], tuple[dict[str, Tensor], Teaching | None]]
+Step = Callable[[Batch, int], tuple[Stats, Teaching | None]]
 
 
 def make_step(model: SSRT, optimizer: Optimizer) -> Step:
@@ -185,20 +177,19 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
     if processes() > 1:  # AQT's parameters idle through the burn-in
         predict = DistributedDataParallel(predict, broadcast_buffers=False, find_unused_parameters=cfg.aqt)
 
-    def step(batch: Batch, number: int) -> tuple[dict[str, Tensor], Teaching | None]:
-        adaptation = cfg.steps - cfg.burn_in
-        t = torch.full((), max(0, number - cfg.burn_in) / max(1, adaptation), device=batch.source.device)
+    def step(batch: Batch, number: int) -> tuple[Stats, Teaching | None]:
+        t = torch.full((), cfg.progress(number), device=batch.source.device)
         if cfg.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         optimizer.begin()
         p = predict(batch, t)
-        match = assign(p.cost, p.mask)  # the visit to the host
-        loss, stats = score(p, match, batch.target is not None)
+        match = assign(p.cost, p.targets.mask)  # the visit to the host
+        loss, stats = score(p, match)
         loss.backward()
         stats["sound"] = optimizer.finish(loss, number).float()  # clip and AdamW, unless a value is not finite
 
         # 7. The teacher follows. Its memory is kept short enough to forget the burn-in.
-        memory = adaptation / 8 if number >= cfg.burn_in else math.inf
+        memory = (cfg.steps - cfg.burn_in) / 8 if number >= cfg.burn_in else math.inf
         model.ema.update(momentum(number, cfg.mu, memory))
         return stats, p.teaching
 

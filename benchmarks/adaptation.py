@@ -27,10 +27,12 @@ ROWS = {
     "mic": "--method mic",
     "aqt": "--method aqt",
     "mic-aqt": "--method mic-aqt",
+    "plus-no-teacher": "--method plus --no-self-train --no-cap",
     "plus": "--method plus",
-    "oracle": "--method source --strong",  # on --oracle's data, after the burn-in
+    "oracle": "--method source --strong --dense --mal",  # after the burn-in, on --oracle's data
 }
-STRONG = {"source-strong", "plus", "oracle"}
+# Whose burn-in a row shares, if not source's.
+BURN_INS = {"source-strong": "source-strong", **dict.fromkeys(["plus-no-teacher", "plus", "oracle"], "plus-no-teacher")}
 # AQT's weights away from fog.
 AQT = "--aqt-weights 0.1 1e-5 1e-4 0.1 --aqt-gamma 2"
 # Source, target, flags, and the mAP@0.5 that the papers publish for each row.
@@ -49,7 +51,7 @@ def python(script: str, *arguments: object) -> None:
 
 
 def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
-    base = "source-strong" if row in STRONG else "source"
+    base = BURN_INS.get(row, "source")
     out, burn_in = args.out / f"{row}-{seed}", args.out / f"{base}-0/burn-in.pt"
     flags = ["--src", args.src, "--tgt", args.tgt, "--data-root", args.data_root, "--fog", args.fog, *flags]
     more = []

@@ -70,8 +70,9 @@ def main() -> None:
     counts, Q = torch.from_numpy(source.counts), real.logits.shape[1]
 
     print(f"level {level:.2f}\n\n| Rule | Labels an image | Precision (%) | Recall (%) |\n|---|---|---|---|")
-    for threshold in (0.3, 0.4, 0.5, 0.8):
-        print(f"| score ≥ {threshold} | {judge(*confident_labels(real.logits, real.boxes, threshold, Q), val)} |")
+    for threshold, iou in [(0.3, 0.7), (0.4, 0.7), (0.5, 0.7), (0.5, 1), (0.6, 0.7), (0.8, 0.7)]:
+        rule = f"score ≥ {threshold}" + ", keeping duplicates" * (iou == 1)
+        print(f"| {rule} | {judge(*confident_labels(real.logits, real.boxes, threshold, Q, iou), val)} |")
     changes: list[dict] = [{}, *({"tau_q": q} for q in (0.2, 0.25, 0.35, 0.7)), {"duplicate_iou": 0.999}]
     changes += [{"tau_cls": tau} for tau in ((0.6, 0.5), (1.0, 0.9))] + [{"tau_box": (0.85, 0.8)}]
     for change in changes:

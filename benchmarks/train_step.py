@@ -53,7 +53,7 @@ def random_batch(number: int, size: int, adapting: bool, device: torch.device) -
     )
     boxes = torch.cat([0.2 + 0.6 * torch.rand(size, SLOTS, 2), 0.02 + 0.2 * torch.rand(size, SLOTS, 2)], -1)
     targets = boxes, torch.randint(8, (size, SLOTS)), torch.arange(SLOTS) < torch.randint(6, 31, (size, 1))
-    return Batch(source, Targets(*(t.to(device) for t in targets)), target if adapting else None)
+    return Batch(source, Targets(*(t.to(device) for t in targets)), target if adapting else None, adapting)
 
 
 def calibrated(model: Any, device: torch.device) -> Any:

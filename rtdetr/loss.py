@@ -13,32 +13,43 @@ from .decoder import Output
 from .denoising import fill_slots
 
 
-def set_loss(logits: Tensor, boxes: Tensor, targets: Targets, match: Tensor) -> Tensor:
+def varifocal(z: Tensor, iou: Tensor, positive: Tensor) -> Tensor:
+    """Zhang et al. 2021. A match counts in proportion to its IoU; any other score counts little once it is low."""
+    weight = torch.where(positive, iou, 0.75 * z.detach().sigmoid() ** 2)
+    return weight * F.binary_cross_entropy_with_logits(z, iou, reduction="none")
+
+
+def matchability_aware(z: Tensor, iou: Tensor, positive: Tensor, gamma: float = 1.5) -> Tensor:
+    """MAL (DEIM, Huang et al. 2025). A poor match counts in full too, which early on is most of them."""
+    weight = torch.where(positive, 1, z.detach().sigmoid() ** gamma)
+    return weight * F.binary_cross_entropy_with_logits(z, iou**gamma, reduction="none")
+
+
+def set_loss(logits: Tensor, boxes: Tensor, targets: Targets, match: Tensor, mal: bool = False) -> Tensor:
     """logits (L, B, Q, K), boxes (L, B, Q, 4), match (L, B, M) -> (B,)"""
     matched, query = match >= 0, match.clamp(min=0)
     predicted = boxes.take_along_dim(query[..., None], 2)  # (L, B, M, 4)
     true = targets.boxes.where(targets.mask[..., None], 0.5)
     iou, giou = iou_giou(predicted, true)
 
-    # Varifocal loss (Zhang et al. 2021). A matched query's score for its class should be its IoU, and
-    # counts in proportion to it. Every other score should be 0, and counts little once it is low.
+    # A matched query's score for its class should be its IoU. Every other score should be 0.
     cell = query * logits.shape[-1] + targets.labels * targets.mask  # into the Q * K scores
     z = logits.flatten(2)
     goal = torch.zeros_like(z).scatter_add(2, cell, iou.detach() * matched)
     positive = torch.zeros_like(z).scatter_add(2, cell, matched.float()) > 0
-    weight = torch.where(positive, goal, 0.75 * z.detach().sigmoid() ** 2)
-    varifocal = weight * F.binary_cross_entropy_with_logits(z, goal, reduction="none")
+    class_loss = (matchability_aware if mal else varifocal)(z, goal, positive)
 
     l1 = (predicted - true).abs().sum(-1)
-    return varifocal.sum((0, 2)) + ((5 * l1 + 2 * (1 - giou)) * matched).sum((0, 2))
+    return class_loss.sum((0, 2)) + ((5 * l1 + 2 * (1 - giou)) * matched).sum((0, 2))
 
 
-def detection_loss(out: Output, targets: Targets, match: Tensor) -> Tensor:
-    """(B,): each image's loss, given `assign`'s match (L, B, M)."""
-    loss = set_loss(out.layer_logits, out.layer_boxes, targets, match)
+def detection_loss(out: Output, targets: Targets, match: Tensor, mal: bool = False) -> Tensor:
+    """(B,): each image's loss, given `assign`'s match (L, B, M). `mal` swaps the class loss for DEIM's."""
+    loss = set_loss(out.layer_logits, out.layer_boxes, targets, match, mal)
     if slots := out.denoised_logits.shape[2] // 2:
         truth, _ = fill_slots(targets, slots)
         own_slot = torch.arange(slots, device=match.device).where(truth.mask, -1)  # no search: slot s is query s
-        denoising = set_loss(out.denoised_logits, out.denoised_boxes, truth, own_slot.expand(len(match) - 1, -1, -1))
+        own_slot = own_slot.expand(len(match) - 1, -1, -1)
+        denoising = set_loss(out.denoised_logits, out.denoised_boxes, truth, own_slot, mal)
         loss = loss + denoising * targets.mask.sum(1) / slots  # S slots weigh as much as the image's boxes
     return loss

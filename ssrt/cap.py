@@ -50,7 +50,7 @@ class PseudoLabels(NamedTuple):
     labels: Tensor  # (B, M)
     mask: Tensor  # (B, M)
     quality: Tensor  # (B,): q̄, which is 0 for an image without labels
-    passed: Tensor  # (B, Q): how many STAGES each fake-view detection passed
+    passed: Tensor | None = None  # (B, Q): how many STAGES each fake-view detection passed
 
 
 def relative_frequency(counts: Tensor, eps: float = 1e-6) -> Tensor:

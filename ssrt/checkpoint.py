@@ -15,6 +15,8 @@ from .config import Config
 from .files import atomic
 from .optim import Optimizer
 
+HEADS = ("aqt.", "dense.")
+
 
 class State(NamedTuple):
     """All that changes as a run goes on."""
@@ -57,9 +59,9 @@ def load(file: Path) -> dict[str, Any]:
 
 def restore(saved: dict[str, Any], state: State) -> None:
     model, teacher, optimizer = state
+    # A run that branches off another may add training-only heads, or leave them out.
     fresh = model.state_dict()
-    # A run that branches off a burn-in may add discriminators, or leave them out.
-    kept = {key: value for key, value in saved["model"].items() if key in fresh or not key.startswith("aqt.")}
-    model.load_state_dict({key: value for key, value in fresh.items() if key.startswith("aqt.")} | kept)
+    heads = {key: saved["model"].get(key, value) for key, value in fresh.items() if key.startswith(HEADS)}
+    model.load_state_dict(heads | {key: value for key, value in saved["model"].items() if not key.startswith(HEADS)})
     teacher.load_state_dict(saved["teacher"])
     optimizer.load_state_dict(saved["optimizer"])

@@ -22,7 +22,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "mic": {"self_train": True, "mask": True},
     "aqt": {"aqt": True},
     "mic-aqt": {"self_train": True, "mask": True, "aqt": True},
-    "plus": {"self_train": True, "fake": True, "cap": True, "strong": True},
+    "plus": dict.fromkeys(["self_train", "fake", "cap", "strong", "early_fake", "dense", "mal"], True),
 }
 # The learning rate, and the backbone's share of it. RT-DETR's own recipe, bar our two small models.
 RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01), "tiny": (4e-4, 0.25), "nano": (2e-3, 1.0)}
@@ -72,6 +72,9 @@ class Config:
     mask: bool = flag(False, "jitter and mask the student's target view (MIC)")
     aqt: bool = flag(False, "align features adversarially (AQT)")
     strong: bool = flag(False, "strong augmentation for the student, from the first step")
+    early_fake: bool = flag(False, "in the burn-in, show half of the source's images in the target's style")
+    dense: bool = flag(False, "also train the encoder through a one-to-many head")
+    mal: bool = flag(False, "the matchability-aware class loss, not varifocal")
 
     # Their constants. A pair runs from the rarest class to the commonest.
     lam: float = flag(0.0, "λ, the target loss's weight (default: 2 with CAP, whose q̄ is small, else 1)")
@@ -109,7 +112,7 @@ class Config:
 
     @property
     def uses_target(self) -> bool:
-        return self.fake or self.self_train or self.aqt
+        return self.fake or self.early_fake or self.self_train or self.aqt
 
     def progress(self, step: int) -> float:
         """t: 0 through the burn-in, then rising to 1 at the end of the run."""
@@ -182,8 +185,8 @@ def configure(**given: Any) -> Config:
         cfg.scheduled(images=1)  # its checks need no data then
     if (cfg.cap or cfg.dam or cfg.mask) and not cfg.self_train:
         raise ValueError("--cap, --dam and --mask act on pseudo-labels, so they need --self-train")
-    if (cfg.src_fake and not cfg.fake) or (cfg.tgt_fake and not cfg.cap):
-        raise ValueError("--src-fake is read only with --fake, and --tgt-fake only with --cap")
+    if (cfg.src_fake and not (cfg.fake or cfg.early_fake)) or (cfg.tgt_fake and not cfg.cap):
+        raise ValueError("--src-fake is read only with --fake or --early-fake, and --tgt-fake only with --cap")
 
     weights = cfg.weights or {"tiny": "imagenet", "nano": "none"}.get(cfg.model, "coco")
     lr, share = RATES.get(cfg.model, (1e-4, 0.1))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rtdetr.boxes import to_xyxy
 
-from .cap import STAGES, PseudoLabels, View
+from .cap import PseudoLabels, View
 from .data.images import read_image
 from .data.records import Dataset
 
@@ -63,15 +63,15 @@ def to_image(image: Tensor) -> Image.Image:
 def teaching_sheet(
     real: Tensor, fake: Tensor, found: View, pseudo: PseudoLabels, classes: Sequence[str]
 ) -> Image.Image:
-    """Left, the real view with the labels kept. Right, the view that proposed them, with those turned down."""
+    """Left, the real view with the labels kept. Right, with CAP, the fake view with those turned down."""
     tiles = []
     for i in range(min(4, len(real))):
         boxes, labels = to_xyxy(pseudo.boxes[i][pseudo.mask[i]]).tolist(), pseudo.labels[i][pseudo.mask[i]].tolist()
         kept = [(box, classes[label], colour(label)) for box, label in zip(boxes, labels, strict=True)]
-        stages = zip(to_xyxy(found.boxes[i]).tolist(), pseudo.passed[i].tolist(), strict=True)
-        rejected = [(box, *REJECTED[passed]) for box, passed in stages if 0 < passed < len(STAGES)]
         tiles.append(annotate(to_image(real[i]), kept, "real view: kept", 640))
-        if not real[i].equal(fake[i]):
+        if pseudo.passed is not None:
+            stages = zip(to_xyxy(found.boxes[i]).tolist(), pseudo.passed[i].tolist(), strict=True)
+            rejected = [(box, *REJECTED[passed]) for box, passed in stages if passed in REJECTED]
             tiles.append(annotate(to_image(fake[i]), rejected, "fake view: rejected", 640))
     return sheet(tiles, 2)
 

@@ -1,6 +1,7 @@
 """What a run works with: its settings and its data, each checked before the slow work."""
 
 import json
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +47,8 @@ def settle(given: dict[str, Any]) -> Config:
 
     if not given.get("resume"):
         raise FileExistsError(f"{out} already holds a run: add --resume, or choose another --out")
-    saved = json.loads((out / "config.json").read_bytes())
+    # A setting newer than the run takes its default, not what the method's preset has since come to hold.
+    saved = asdict(Config()) | json.loads((out / "config.json").read_bytes())
     if changed := [name for name in given if name not in RUNTIME and given[name] != saved[name]]:
         conflicts = ", ".join(
             f"--{name.replace('_', '-')} was {saved[name]!r}, not {given[name]!r}" for name in changed

@@ -29,7 +29,7 @@ class Teaching(NamedTuple):
     pseudo: PseudoLabels
 
 
-def teaching_stats(teaching: Teaching, cap: bool) -> dict[str, Tensor]:
+def teaching_stats(teaching: Teaching) -> dict[str, Tensor]:
     """Sums over the batch, still on the device."""
     logits, pseudo = teaching.candidates.logits, teaching.pseudo
     classes = torch.arange(logits.shape[-1], device=logits.device)
@@ -41,8 +41,8 @@ def teaching_stats(teaching: Teaching, cap: bool) -> dict[str, Tensor]:
         "kept": per_class(pseudo.labels, pseudo.mask),
         "quality": (pseudo.quality * pseudo.mask.sum(1)).sum(),
     }
-    for i, stage in enumerate(STAGES[:-1] if cap else []):
-        stats[stage] = per_class(logits.argmax(-1), pseudo.passed > i)
+    if pseudo.passed is not None:
+        stats |= {stage: per_class(logits.argmax(-1), pseudo.passed > i) for i, stage in enumerate(STAGES[:-1])}
     return stats
 
 

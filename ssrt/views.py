@@ -8,7 +8,7 @@ from torch import Tensor
 from rtdetr import Targets
 
 from .config import Config
-from .data.augment import draw_geometry, warp, warp_targets
+from .data.augment import draw_geometry, sometimes, warp, warp_targets
 from .data.loader import Batch
 from .style import translate
 
@@ -23,16 +23,19 @@ class Views(NamedTuple):
 
 
 def make_views(batch: Batch, cfg: Config) -> tuple[Views, Targets]:
+    """A fake view travels in channels 3 to 5 of its real one, so the two share their geometry and their boxes."""
     source = batch.source.permute(0, 3, 1, 2) / 255  # (B, 3, H, W), or (B, 6, H, W) with offline fakes
     if batch.target is not None:
         target = batch.target.permute(0, 3, 1, 2) / 255
-        if cfg.fake and not cfg.src_fake:
+        if (cfg.fake or not batch.adapting) and not cfg.src_fake:
             source = torch.cat([source, translate(source, target[:, :3])], 1)
-        if cfg.cap and not cfg.tgt_fake:
+        if not batch.adapting:  # --early-fake
+            source = sometimes(0.5, source[:, 3:], source[:, :3])
+        elif cfg.cap and not cfg.tgt_fake:
             target = torch.cat([target, translate(target, source[:, :3])], 1)
 
-    geometry = draw_geometry(source)  # real and fake share it, and so share their boxes
+    geometry = draw_geometry(source)
     source = warp(source, *geometry)
-    target = source if batch.target is None else warp(target, *draw_geometry(target))
+    target = warp(target, *draw_geometry(target)) if batch.adapting else source
     views = Views(source[:, :3], source[:, -3:], target[:, :3], target[:, -3:])
     return views, warp_targets(batch.targets, *geometry)

@@ -69,9 +69,10 @@ def random_targets(counts, slots, classes=2):
     return Targets(boxes * mask[..., None], torch.randint(classes, mask.shape) * mask, mask)
 
 
-def random_batch(counts=(3, 1), adapting=True, device="cpu"):
+def random_batch(counts=(3, 1), adapting=True, device="cpu", early_fake=False):
     source, target = torch.randint(256, (2, len(counts), 64, 96, 3), dtype=torch.uint8).to(device)
-    return Batch(source, Targets(*(t.to(device) for t in random_targets(counts, 8))), target if adapting else None)
+    targets = Targets(*(t.to(device) for t in random_targets(counts, 8)))
+    return Batch(source, targets, target if adapting or early_fake else None, adapting)
 
 
 def learner(method="ssrt", device="cpu", spec="nano", bfloat16=False, **settings):

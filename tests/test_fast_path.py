@@ -15,7 +15,7 @@ from rtdetr import SPECS
 from rtdetr.assign import assign
 
 SHALLOW = replace(SPECS["nano"], layers=1)
-EVERYTHING = {"mask": True, "aqt": True, "strong": True}  # on top of ssrt, every line of the step
+EVERYTHING = dict.fromkeys(["mask", "aqt", "strong", "early_fake", "dense", "mal"], True)  # with ssrt, every line
 
 
 @pytest.fixture(autouse=True)
@@ -49,7 +49,7 @@ def test_one_graph_a_side_and_phase_whatever_the_boxes(monkeypatch):
     use_backend(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph)  # fullgraph refuses any break
     step = train.make_step(*learner(spec=SHALLOW, compile=True, burn_in=3, **EVERYTHING))
     for number, counts in enumerate([(3, 1), (0, 0), (8, 8)] * 2):
-        step(random_batch(counts, adapting=number >= 3), number)
+        step(random_batch(counts, adapting=number >= 3, early_fake=True), number)
         assert len(graphs) == (2 if number < 3 else 4)
 
 
@@ -70,7 +70,7 @@ def test_only_the_assignment_reads_values(monkeypatch, adapting):
 
     monkeypatch.setattr(train, "assign", visit)
     model, optimizer = learner(spec=SHALLOW, **EVERYTHING)
-    step, batch = train.make_step(model, optimizer), random_batch(adapting=adapting)
+    step, batch = train.make_step(model, optimizer), random_batch(adapting=adapting, early_fake=True)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         batch = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, batch)
         stats, _ = step(batch, 0)
@@ -103,7 +103,7 @@ def test_bfloat16_follows_float32(device):
         model, _ = learner("source", device, bfloat16=bfloat16, batch_size=8)
         p = model(random_batch((4,) * 8, False, device), torch.zeros((), device=device))
         assert p.out.boxes.dtype == p.out.logits.dtype == p.cost.dtype == torch.float32
-        loss, _ = model.loss(p, assign(p.cost, p.mask), False)
+        loss, _ = model.loss(p, assign(p.cost, p.targets.mask))
         loss.backward()
         results.append((loss.item(), gradients(model)))
     assert results[0][0] == pytest.approx(results[1][0], rel=0.02)

@@ -11,14 +11,15 @@ from torchvision.ops import box_convert, box_iou
 
 from rtdetr import Targets
 from rtdetr.assign import assign
-from rtdetr.loss import detection_loss
+from rtdetr.loss import detection_loss, matchability_aware
 from ssrt import aqt
 from ssrt.cap import CAP, View, relative_frequency
 from ssrt.cut_model import patch_nce
 from ssrt.data import augment
+from ssrt.dense import DenseHead, cheapest_tokens
 from ssrt.ema import EMA, momentum
 from ssrt.matcher import domain_aware_cost
-from ssrt.mic import mask_blocks
+from ssrt.mic import confident_labels, mask_blocks
 from ssrt.optim import rate
 from ssrt.prototypes import Prototypes
 from ssrt.style import translate
@@ -149,8 +150,8 @@ def test_schedule():
 
 def objective(model, batch):
     p = model(batch, T(0.0))
-    match = assign(p.cost, p.mask)
-    return p, detection_loss(p.out, p.targets, match[:, : len(p.targets.mask)]), *model.loss(p, match, True)
+    match = assign(p.cost, p.targets.mask)
+    return p, detection_loss(p.out, p.targets, match), *model.loss(p, match)
 
 
 def test_objective():
@@ -235,3 +236,37 @@ def test_real_and_fake_views_share_their_geometry():
     twice = batch._replace(source=batch.source.repeat(1, 1, 1, 2), target=batch.target.repeat(1, 1, 1, 2))
     views, _ = make_views(twice, learner(src_fake="a", tgt_fake="b")[0].cfg)
     assert views.source.equal(views.source_fake) and views.target.equal(views.target_fake)
+
+
+def test_plain_labels_lose_their_duplicates():
+    boxes = T([[[0.5, 0.5, 0.2, 0.2], [0.5, 0.5, 0.2, 0.18], [0.5, 0.5, 0.2, 0.1], [0.1, 0.1, 0.1, 0.1]]])
+    found, _, mask = confident_labels(T([[[1.0], [2.0], [3.0], [-1.0]]]), boxes, threshold=0.5, slots=4)
+    assert found[mask].equal(boxes[0, [2, 1]])  # IoUs of 0.9 with a better box, and of 0.56
+
+
+def test_mal_worked_example():
+    p, goal = 0.75, 0.25**1.5
+    loss = matchability_aware(T([math.log(3)] * 2), iou=T([0.25, 0]), positive=T([True, False]))
+    expected = [-goal * math.log(p) - (1 - goal) * math.log(1 - p), -(p**1.5) * math.log(1 - p)]
+    assert loss.tolist() == pytest.approx(expected)
+
+
+def test_a_token_goes_to_one_box_at_most():
+    cost = T([[[1.0, 9, 0], [2, 3, 0], [8, 1, 0], [9, 9, 0]]])  # both want token 1, and the third box is padding
+    assert cheapest_tokens(cost, T([[True, True, False]]), k=2).tolist() == [[[0, 2, -1], [1, -1, -1]]]
+
+
+def test_dense_loss_worked_example():
+    """Four tokens whose anchors are 0.05 wide. The box is the first anchor; its second token is half the image off."""
+    targets = Targets(T([[[0.25, 0.25, 0.05, 0.05]]]), T([[0]]), T([[True]]))
+    head = DenseHead(8, classes=1, k=2, weight=1)
+    nn.init.zeros_(head.class_head.weight)  # every score is 1%
+    scores = -math.log(0.01) - 2 * 0.75 * 0.01**2 * math.log(0.99)  # a perfect match, one of IoU 0, two negatives
+    boxes = 5 * 0.5 + 2 * (1 + 0.45 / 0.55)
+    assert head([torch.zeros(1, 8, 2, 2)], targets).item() == pytest.approx((scores + boxes) / 2, rel=1e-4)
+
+
+def test_early_fakes_restyle_about_half_of_the_burn_in():
+    batch = random_batch((1,) * 64, adapting=False, early_fake=True)
+    views, _ = make_views(batch._replace(target=batch.target // 16), learner("plus")[0].cfg)  # a very dark target
+    assert 20 < (views.source.amax((1, 2, 3)) < 0.2).sum() < 44

@@ -55,7 +55,8 @@ def test_overfits_a_few_images(tmp_path):
     assert json.loads((tmp_path / "scores.json").read_text())["map50"] > 90
 
 
-def test_target_labels_never_reach_training(pair, tmp_path):
+@pytest.mark.parametrize("method", ["ssrt", "plus"])
+def test_target_labels_never_reach_training(pair, tmp_path, method):
     scrambled = shutil.copytree(pair[1], tmp_path / "scrambled")
     for file in scrambled.glob("annotations/*.json"):
         data = json.loads(file.read_text())
@@ -65,7 +66,7 @@ def test_target_labels_never_reach_training(pair, tmp_path):
         ]
         file.write_text(json.dumps(data))
     for name, target in {"true": pair[1], "scrambled": scrambled, "none": pair[1] / "train"}.items():
-        train.main(flags(pair[0], target, tmp_path / f"run-{name}", "--eval-every", 1))
+        train.main(flags(pair[0], target, tmp_path / f"run-{name}", "--eval-every", 1, "--method", method))
         assert_same_weights(tmp_path / "run-true/last.pt", tmp_path / f"run-{name}/last.pt")
     assert rows(tmp_path / "run-true")[-1]["loss_target"] > 0
 
@@ -250,3 +251,23 @@ def test_resuming_from_another_folder(pair, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     train.main(["--out", ".", "--resume", "--src", str(pair[0])])
     assert "steps 6 to 6" in capsys.readouterr().out
+
+
+def test_a_run_keeps_its_settings_when_its_preset_grows(pair, tmp_path):
+    """As the first release wrote it: `plus` had none of these switches."""
+    newer = ["early_fake", "dense", "mal"]
+    train.main(flags(*pair, tmp_path, "--method", "plus", *(f"--no-{name.replace('_', '-')}" for name in newer)))
+    whole = shutil.move(tmp_path / "last.pt", tmp_path / "whole.pt")
+    shutil.move(tmp_path / "burn-in.pt", tmp_path / "last.pt")
+    settings = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({k: v for k, v in settings.items() if k not in newer}))
+    train.main(["--out", str(tmp_path), "--resume"])
+    assert_same_weights(whole, tmp_path / "last.pt")
+
+
+@pytest.mark.parametrize(("first", "second"), [("source", "plus"), ("plus", "aqt")])
+def test_a_branch_may_add_and_drop_heads(pair, tmp_path, first, second):
+    train.main(flags(*pair, tmp_path / first, "--method", first))
+    train.main(flags(*pair, tmp_path / second, "--method", second, "--start-from", tmp_path / first / "burn-in.pt"))
+    parts = {key.split(".")[0] for key in load(tmp_path / second / "last.pt")["model"]}
+    assert parts == {"student", "prototypes", "dense" if second == "plus" else "aqt"}

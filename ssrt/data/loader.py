@@ -22,7 +22,8 @@ from .tree import Tree, normal
 class Batch(NamedTuple):
     source: Tensor  # (B, H, W, 3) uint8, or (B, H, W, 6) with offline fake views
     targets: Targets  # the source's labels
-    target: Tensor | None  # like `source`; None during the burn-in
+    target: Tensor | None  # like `source`; None if this step has no use for it
+    adapting: bool  # whether the burn-in is over, and the method has a target to adapt to
 
 
 def fake_paths(data: Dataset, folder: str) -> list[str]:
@@ -65,6 +66,9 @@ class Loader:
         stacks = [np.stack([view[i] for i in self.indices(domain, step)]) for view in self.views[domain]]
         return torch.from_numpy(np.concatenate(stacks, -1))
 
+    def adapting(self, step: int) -> bool:
+        return self.cfg.uses_target and step >= self.cfg.burn_in
+
     def read(self, step: int) -> list[Tensor]:
         data, B = self.source, self.cfg.batch_size
         boxes, labels = np.zeros((B, self.slots, 4), np.float32), np.zeros((B, self.slots), np.int64)
@@ -75,7 +79,7 @@ class Loader:
             labels[row, : real.sum()] = data.labels[rows][real]
         cxcywh = to_cxcywh(torch.from_numpy(boxes))
         tensors = [self.images(0, step), cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0]
-        if len(self.views) > 1 and step >= self.cfg.burn_in:
+        if self.adapting(step) or self.cfg.early_fake:
             tensors.append(self.images(1, step))
         return [t.pin_memory() for t in tensors] if self.device.type == "cuda" else tensors
 
@@ -86,4 +90,4 @@ class Loader:
             for step in range(start, self.cfg.steps):
                 ready, coming = coming.result(), reader.submit(self.read, step + 1)
                 source, boxes, labels, mask, *target = (t.to(self.device, non_blocking=True) for t in ready)
-                yield Batch(source, Targets(boxes, labels, mask), target[0] if target else None)
+                yield Batch(source, Targets(boxes, labels, mask), target[0] if target else None, self.adapting(step))
