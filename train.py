@@ -37,7 +37,7 @@ from ssrt.run import Run
 from ssrt.runtime import processes, total
 from ssrt.views import make_views
 
-Stats = dict[str, Tensor]  # for the log
+Stats = dict[str, Tensor]  # what a step logs. The objective is the sum of those named loss_*
 
 
 class Prediction(NamedTuple):
@@ -48,8 +48,12 @@ class Prediction(NamedTuple):
     targets: Targets
     cost: Tensor  # (L, images, Q, M)
     teaching: Teaching | None
-    dense: Tensor  # (images,): the dense head's loss, or 0
     stats: Stats
+
+
+def box_count(mask: Tensor) -> Tensor:
+    """As in RT-DETR, a branch's loss is divided by its number of boxes, averaged over the processes."""
+    return total(mask.sum()).clamp(min=1) / processes()
 
 
 class SSRT(nn.Module):
@@ -98,10 +102,10 @@ class SSRT(nn.Module):
             branches["fake"] = disturb(view.source_fake), truth
         if batch.adapting and cfg.self_train:
             teaching, teacher_pyramid = self.teach(view.target, view.target_fake, M)
-            seen = disturb(view.target)
+            seen, pseudo = disturb(view.target), teaching.pseudo
             if cfg.mask:  # MIC, whose blocks are 32 px at 640
                 seen = mask_blocks(augment.colour_jitter(seen), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
-            branches["target"] = seen, Targets(*teaching.pseudo[:3]).padded(M)
+            branches["target"] = seen, Targets(pseudo.boxes, pseudo.labels, pseudo.mask).padded(M)
         if batch.adapting and cfg.aqt:  # for the discriminators alone
             branches["unlabelled"] = view.target, truth._replace(mask=torch.zeros_like(truth.mask))
         rows = {name: slice(i * B, (i + 1) * B) for i, name in enumerate(branches)}
@@ -112,7 +116,12 @@ class SSRT(nn.Module):
         with self.autocast(images):
             projected, pyramid = self.student.encode(images)
             out = self.student.decoder(pyramid, targets)
-            dense = self.dense(pyramid, targets) if self.dense else t.new_zeros(len(images))
+
+            # Heads that only training has: plus's, then AQT's.
+            if self.dense:  # on true labels alone, or it would learn all that the teacher missed as background
+                n = rows.get("fake", rows["source"]).stop
+                dense = self.dense([x[:n] for x in pyramid], Targets(*(x[:n] for x in targets)))
+                stats["loss_dense"] = dense.sum() / box_count(truth.mask)
             if batch.adapting and self.aqt:
                 s, u = rows["source"], rows["unlabelled"]
                 stages = [[torch.cat([x[s], x[u]]) for x in maps] for maps in (projected, pyramid)]
@@ -133,14 +142,14 @@ class SSRT(nn.Module):
             )
             stats["dam_changed"] = ((aware.argmin(2) != standard.argmin(2)) & mask).sum() / len(aware)
             cost[1:, target] = aware
-        return Prediction(list(branches), out, targets, cost, teaching, dense, stats)
+        return Prediction(list(branches), out, targets, cost, teaching, stats)
 
     def loss(self, p: Prediction, match: Tensor) -> tuple[Tensor, Stats]:
         """The objective (§3.6), given `assign`'s match. Also updates the prototypes."""
         cfg, B, stats = self.cfg, self.cfg.batch_size, dict(p.stats)
-        per_image = (detection_loss(p.out, p.targets, match, cfg.mal) + p.dense).view(-1, B)  # (branches, B)
-        boxes = total(p.targets.mask.view(len(per_image), -1).sum(1)).clamp(min=1) / processes()
-        L_det = dict(zip(p.branches, per_image / boxes[:, None], strict=True))  # per box, as in RT-DETR
+        per_image = detection_loss(p.out, p.targets, match, cfg.mal)
+        parts = zip(p.branches, per_image.split(B), p.targets.mask.split(B), strict=True)
+        L_det = {name: loss / box_count(mask) for name, loss, mask in parts}  # each (B,)
 
         # 4. The source, real and fake, and the consistency between the two.
         stats["loss_source"] = L_det["source"].sum()

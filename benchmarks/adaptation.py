@@ -29,7 +29,7 @@ ROWS = {
     "mic-aqt": "--method mic-aqt",
     "plus-no-teacher": "--method plus --no-self-train --no-cap",
     "plus": "--method plus",
-    "oracle": "--method source --strong --dense --mal",  # after the burn-in, on --oracle's data
+    "oracle": "--method source --dense --mal",  # after the burn-in, on --oracle's data
 }
 # Whose burn-in a row shares, if not source's.
 BURN_INS = {"source-strong": "source-strong", **dict.fromkeys(["plus-no-teacher", "plus", "oracle"], "plus-no-teacher")}

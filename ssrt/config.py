@@ -22,7 +22,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "mic": {"self_train": True, "mask": True},
     "aqt": {"aqt": True},
     "mic-aqt": {"self_train": True, "mask": True, "aqt": True},
-    "plus": dict.fromkeys(["self_train", "fake", "cap", "strong", "early_fake", "dense", "mal"], True),
+    "plus": dict.fromkeys(["self_train", "fake", "cap", "early_fake", "dense", "mal"], True),
 }
 # The learning rate, and the backbone's share of it. RT-DETR's own recipe, bar our two small models.
 RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01), "tiny": (4e-4, 0.25), "nano": (2e-3, 1.0)}
@@ -54,7 +54,7 @@ class Config:
     epochs: int = flag(200, "passes over the source", low=1)
     steps: int = flag(0, "the run's length, instead of --epochs")
     batch_size: int = flag(2, "images a branch, in each process", low=1)
-    burn_in: int = flag(-1, "steps on the source alone (default: a fifth of the run)", low=-1)
+    burn_in: int = flag(-1, "steps before any pseudo-label (default: a fifth of the run)", low=-1)
     warmup: int = flag(-1, "steps of rising learning rate (default: a quarter of the burn-in)", low=-1)
     lr: float = flag(0.0, "AdamW's learning rate (default: 1e-4; more for tiny and nano)")
     backbone_lr: float = flag(0.0, "the backbone's (default: RT-DETR's recipe)")

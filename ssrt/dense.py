@@ -1,4 +1,4 @@
-"""A one-to-many head on the encoder, for training only. It is ours, after Co-DETR and RT-DETRv3.
+"""A one-to-many head on the encoder, for training only. Part of `--method plus`, after Co-DETR and RT-DETRv3.
 
 A DETR gives each box to one query, so few of the encoder's N tokens ever hear of it. This head
 predicts a box from every token and gives each true box its k cheapest, as a YOLO would. The

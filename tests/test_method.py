@@ -270,3 +270,14 @@ def test_early_fakes_restyle_about_half_of_the_burn_in():
     batch = random_batch((1,) * 64, adapting=False, early_fake=True)
     views, _ = make_views(batch._replace(target=batch.target // 16), learner("plus")[0].cfg)  # a very dark target
     assert 20 < (views.source.amax((1, 2, 3)) < 0.2).sum() < 44
+
+
+def test_the_dense_loss_joins_the_objective_and_ignores_pseudo_labels():
+    batch, results = random_batch(), []
+    for tau_q in (0, 1):  # with pseudo-labels and without
+        *_, loss, stats = objective(learner("plus", tau_q=tau_q)[0], batch)
+        terms = ("source", "fake", "consistency", "target", "dense")
+        torch.testing.assert_close(loss, sum(stats[f"loss_{term}"] for term in terms))
+        results.append(stats)
+    assert results[0]["loss_target"] > results[1]["loss_target"] == 0
+    assert results[0]["loss_dense"] == results[1]["loss_dense"] > 0

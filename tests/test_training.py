@@ -41,6 +41,7 @@ def test_every_method_runs(pair, tmp_path, method):
         "cap": "agreement",
         "dam": "dam_changed",
         "aqt": "accuracy_space",
+        "dense": "loss_dense",
     }.items():
         assert (logged in last) == (switch in switches)
     assert load(tmp_path / "last.pt")["teacher"].keys() == RTDETR("nano", ["a", "b"]).state_dict().keys()
@@ -198,22 +199,8 @@ def test_two_processes_equal_one_at_twice_the_batch(pair, tmp_path):
     source = shutil.copytree(pair[0], tmp_path / "source")
     data = json.loads((file := source / "annotations/instances_train.json").read_text())
     file.write_text(json.dumps(data | {"annotations": data["annotations"][:5]}))
-    same = [
-        "--freeze-norms",
-        "--tau-src",
-        0,
-        "--rho",
-        0.5,
-        "--aqt",
-        "--steps",
-        4,
-        "--burn-in",
-        1,
-        "--lr",
-        1e-4,
-        "--log-every",
-        1,
-    ]
+    same = ["--freeze-norms", "--tau-src", 0, "--aqt", "--dense"]
+    same += ["--steps", 4, "--burn-in", 1, "--lr", 1e-4, "--log-every", 1]
     for processes in (1, 2):
         torchrun(
             processes,
