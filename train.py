@@ -76,7 +76,7 @@ class SSRT(nn.Module):
 
     @torch.no_grad()
     def teach(self, real: Tensor, fake: Tensor, slots: int) -> tuple[Teaching, list[Tensor]]:
-        """The teacher labels the target. Also returns its encoder's maps of the real view."""
+        """The teacher labels the target. Also returns its encoder's maps of the real view, for DAM."""
         B, teacher = len(real), self.ema.teacher
         with self.autocast(real):
             _, pyramid = teacher.encode(torch.cat([real, fake]) if self.cfg.cap else real)
@@ -119,8 +119,8 @@ class SSRT(nn.Module):
 
             # Heads that only training has: plus's, then AQT's.
             if self.dense:  # on true labels alone, or it would learn all that the teacher missed as background
-                n = rows.get("fake", rows["source"]).stop
-                dense = self.dense([x[:n] for x in pyramid], Targets(*(x[:n] for x in targets)))
+                labelled = slice(2 * B if "fake" in branches else B)
+                dense = self.dense([x[labelled] for x in pyramid], Targets(*(x[labelled] for x in targets)))
                 stats["loss_dense"] = dense.sum() / box_count(truth.mask)
             if batch.adapting and self.aqt:
                 s, u = rows["source"], rows["unlabelled"]
@@ -163,13 +163,15 @@ class SSRT(nn.Module):
             stats["loss_target"] = cfg.lam * (p.teaching.pseudo.quality * L_det["target"]).sum()
             stats |= teaching_stats(p.teaching)
 
+        # L is the sum of these terms, and of the heads' from `forward`.
+        loss = torch.stack([term for name, term in stats.items() if name.startswith("loss_")]).sum()
+
         # 6. The prototypes (§3.4) follow the last layer's queries that were matched to true source boxes.
         matched, labels = match[-1, :B], p.targets.labels[:B]  # (B, M)
         image, query = torch.arange(B, device=match.device)[:, None], matched.clamp(min=0)
         confidence = p.out.logits[image, query, labels].sigmoid()
         self.prototypes.update(p.out.queries[-1, image, query], labels, confidence, matched >= 0, total)
 
-        loss = torch.stack([term for name, term in stats.items() if name.startswith("loss_")]).sum()
         return loss, {name: value.detach().float() for name, value in (stats | {"loss": loss}).items()}
 
 
