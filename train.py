@@ -29,15 +29,15 @@ from ssrt.data.loader import Batch
 from ssrt.dense import DenseHead
 from ssrt.ema import EMA, momentum
 from ssrt.matcher import domain_aware_cost
-from ssrt.mic import confident_labels, mask_blocks
+from ssrt.mic import confident_labels
 from ssrt.optim import Optimizer
 from ssrt.prototypes import Prototypes
 from ssrt.report import Teaching, teaching_stats
 from ssrt.run import Run
 from ssrt.runtime import processes, total
-from ssrt.views import make_views
+from ssrt.views import make_views, student_view
 
-Stats = dict[str, Tensor]  # what a step logs. The objective is the sum of those named loss_*
+Stats = dict[str, Tensor]  # named values, as a step logs them
 
 
 class Prediction(NamedTuple):
@@ -48,6 +48,7 @@ class Prediction(NamedTuple):
     targets: Targets
     cost: Tensor  # (L, images, Q, M)
     teaching: Teaching | None
+    terms: Stats  # of the objective, from the heads that only training has
     stats: Stats
 
 
@@ -92,7 +93,7 @@ class SSRT(nn.Module):
 
     def forward(self, batch: Batch, t: Tensor) -> Prediction:
         """`t` runs from 0 to 1 over the adaptation."""
-        cfg, (B, M), teaching, stats = self.cfg, batch.targets.mask.shape, None, {}
+        cfg, (B, M), teaching, terms, stats = self.cfg, batch.targets.mask.shape, None, {}, {}
         view, truth = make_views(batch, cfg)
         disturb = augment.strong if cfg.strong else nn.Identity()
 
@@ -102,10 +103,8 @@ class SSRT(nn.Module):
             branches["fake"] = disturb(view.source_fake), truth
         if batch.adapting and cfg.self_train:
             teaching, teacher_pyramid = self.teach(view.target, view.target_fake, M)
-            seen, pseudo = disturb(view.target), teaching.pseudo
-            if cfg.mask:  # MIC, whose blocks are 32 px at 640
-                seen = mask_blocks(augment.colour_jitter(seen), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
-            branches["target"] = seen, Targets(pseudo.boxes, pseudo.labels, pseudo.mask).padded(M)
+            pseudo = Targets(teaching.pseudo.boxes, teaching.pseudo.labels, teaching.pseudo.mask).padded(M)
+            branches["target"] = student_view(view.target, pseudo, cfg)
         if batch.adapting and cfg.aqt:  # for the discriminators alone
             branches["unlabelled"] = view.target, truth._replace(mask=torch.zeros_like(truth.mask))
         rows = {name: slice(i * B, (i + 1) * B) for i, name in enumerate(branches)}
@@ -121,13 +120,13 @@ class SSRT(nn.Module):
             if self.dense:  # on true labels alone, or it would learn all that the teacher missed as background
                 labelled = slice(2 * B if "fake" in branches else B)
                 dense = self.dense([x[labelled] for x in pyramid], Targets(*(x[labelled] for x in targets)))
-                stats["loss_dense"] = dense.sum() / box_count(truth.mask)
+                terms["dense"] = dense.sum() / box_count(truth.mask)
             if batch.adapting and self.aqt:
                 s, u = rows["source"], rows["unlabelled"]
                 stages = [[torch.cat([x[s], x[u]]) for x in maps] for maps in (projected, pyramid)]
                 queries = torch.cat([out.queries[:, s], out.queries[:, u]], 1)
                 domain = torch.cat([t.new_zeros(B), t.new_ones(B)])
-                stats["loss_adversarial"], accuracy = self.aqt(stages, queries, domain)
+                terms["adversarial"], accuracy = self.aqt(stages, queries, domain)
                 stats |= {f"accuracy_{kind}": x for kind, x in accuracy.items()}
 
         # 3. The matching cost. DAM (§3.3) compares queries, so the teacher decodes the student's tokens.
@@ -135,6 +134,8 @@ class SSRT(nn.Module):
         if teaching and cfg.dam:
             target = rows["target"]
             with torch.no_grad(), self.autocast(images):
+                if cfg.weak_strong:  # the student's tokens lie in its own frame
+                    _, teacher_pyramid = self.ema.teacher.encode(images[target])
                 aligned = self.ema.teacher.decoder(teacher_pyramid, selected=out.selected[target])
             standard, mask = cost[1:, target], targets.mask[target]  # not layer 0, the encoder head
             aware = domain_aware_cost(
@@ -142,29 +143,30 @@ class SSRT(nn.Module):
             )
             stats["dam_changed"] = ((aware.argmin(2) != standard.argmin(2)) & mask).sum() / len(aware)
             cost[1:, target] = aware
-        return Prediction(list(branches), out, targets, cost, teaching, stats)
+        return Prediction(list(branches), out, targets, cost, teaching, terms, stats)
 
     def loss(self, p: Prediction, match: Tensor) -> tuple[Tensor, Stats]:
         """The objective (§3.6), given `assign`'s match. Also updates the prototypes."""
-        cfg, B, stats = self.cfg, self.cfg.batch_size, dict(p.stats)
+        cfg, B, terms, stats = self.cfg, self.cfg.batch_size, dict(p.terms), dict(p.stats)
         per_image = detection_loss(p.out, p.targets, match, cfg.mal)
-        parts = zip(p.branches, per_image.split(B), p.targets.mask.split(B), strict=True)
-        L_det = {name: loss / box_count(mask) for name, loss, mask in parts}  # each (B,)
+        mask = dict(zip(p.branches, p.targets.mask.split(B), strict=True))
+        L_det = {name: x / box_count(mask[name]) for name, x in zip(mask, per_image.split(B), strict=True)}  # each (B,)
 
         # 4. The source, real and fake, and the consistency between the two.
-        stats["loss_source"] = L_det["source"].sum()
+        terms["source"] = L_det["source"].sum()
         if "fake" in L_det:
-            stats["loss_fake"] = L_det["fake"].sum()
-            gap = stats["loss_source"] - stats["loss_fake"]
-            stats["loss_consistency"] = cfg.alpha * gap * total(gap).sign()  # |gap|, of all processes together
+            terms["fake"] = L_det["fake"].sum()
+            gap = terms["source"] - terms["fake"]
+            terms["consistency"] = cfg.alpha * gap * total(gap).sign()  # |gap|, of all processes together
 
         # 5. The target (§3.5). An image without pseudo-labels has q̄ = 0: it is unknown, not background.
         if p.teaching:
-            stats["loss_target"] = cfg.lam * (p.teaching.pseudo.quality * L_det["target"]).sum()
+            quality = p.teaching.pseudo.quality * mask["target"].any(1)  # all may have left the student's frame
+            terms["target"] = cfg.lam * (quality * L_det["target"]).sum()
             stats |= teaching_stats(p.teaching)
 
-        # L is the sum of these terms, and of the heads' from `forward`.
-        loss = torch.stack([term for name, term in stats.items() if name.startswith("loss_")]).sum()
+        loss = torch.stack(list(terms.values())).sum()
+        stats |= {f"loss_{name}": term for name, term in terms.items()} | {"loss": loss}
 
         # 6. The prototypes (§3.4) follow the last layer's queries that were matched to true source boxes.
         matched, labels = match[-1, :B], p.targets.labels[:B]  # (B, M)
@@ -172,7 +174,7 @@ class SSRT(nn.Module):
         confidence = p.out.logits[image, query, labels].sigmoid()
         self.prototypes.update(p.out.queries[-1, image, query], labels, confidence, matched >= 0, total)
 
-        return loss, {name: value.detach().float() for name, value in (stats | {"loss": loss}).items()}
+        return loss, {name: value.detach().float() for name, value in stats.items()}
 
 
 Step = Callable[[Batch, int], tuple[Stats, Teaching | None]]

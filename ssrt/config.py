@@ -22,7 +22,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "mic": {"self_train": True, "mask": True},
     "aqt": {"aqt": True},
     "mic-aqt": {"self_train": True, "mask": True, "aqt": True},
-    "plus": dict.fromkeys(["self_train", "fake", "cap", "early_fake", "dense", "mal"], True),
+    "plus": dict.fromkeys(["self_train", "fake", "cap", "early_fake", "dense", "mal", "weak_strong"], True),
 }
 # The learning rate, and the backbone's share of it. RT-DETR's own recipe, bar our two small models.
 RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01), "tiny": (4e-4, 0.25), "nano": (2e-3, 1.0)}
@@ -75,6 +75,7 @@ class Config:
     early_fake: bool = flag(False, "in the burn-in, show half of the source's images in the target's style")
     dense: bool = flag(False, "also train the encoder through a one-to-many head")
     mal: bool = flag(False, "the matchability-aware class loss, not varifocal")
+    weak_strong: bool = flag(False, "the teacher labels the plain target; the student's is reframed and disturbed")
 
     # Their constants. A pair runs from the rarest class to the commonest.
     lam: float = flag(0.0, "λ, the target loss's weight (default: 2 with CAP, whose q̄ is small, else 1)")

@@ -1,5 +1,6 @@
 """From a batch of bytes to the four views of SSRT-DETR: source and target, each real and fake."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from rtdetr import Targets
 
 from .config import Config
-from .data.augment import draw_geometry, sometimes, warp, warp_targets
+from .data.augment import colour_jitter, draw_geometry, reframe, sometimes, strong, warp, warp_targets
 from .data.loader import Batch
+from .mic import mask_blocks
 from .style import translate
 
 
@@ -36,6 +38,20 @@ def make_views(batch: Batch, cfg: Config) -> tuple[Views, Targets]:
 
     geometry = draw_geometry(source)
     source = warp(source, *geometry)
-    target = warp(target, *draw_geometry(target)) if batch.adapting else source
+    if not batch.adapting:
+        target = source
+    elif not (cfg.weak_strong and cfg.self_train):  # there the teacher gets the target as it is
+        target = warp(target, *draw_geometry(target))
     views = Views(source[:, :3], source[:, -3:], target[:, :3], target[:, -3:])
     return views, warp_targets(batch.targets, *geometry)
+
+
+def student_view(target: Tensor, pseudo: Targets, cfg: Config) -> tuple[Tensor, Targets]:
+    """The target as the student gets it. The harder it is than the teacher's view, the more there is to learn."""
+    if cfg.weak_strong:
+        target, pseudo = reframe(target, pseudo)
+    if cfg.weak_strong or cfg.strong:
+        target = strong(target)
+    if cfg.mask:  # MIC, whose blocks are 32 px at 640
+        target = mask_blocks(colour_jitter(target), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
+    return target, pseudo

@@ -15,7 +15,8 @@ from rtdetr import SPECS
 from rtdetr.assign import assign
 
 SHALLOW = replace(SPECS["nano"], layers=1)
-EVERYTHING = dict.fromkeys(["mask", "aqt", "strong", "early_fake", "dense", "mal"], True)  # with ssrt, every line
+# With ssrt, these reach every line of the step.
+EVERYTHING = dict.fromkeys(["mask", "aqt", "strong", "early_fake", "dense", "mal", "weak_strong"], True)
 
 
 @pytest.fixture(autouse=True)

@@ -219,13 +219,20 @@ def test_patch_nce_worked_example():
     assert patch_nce(patches, patches, temperature=0.5).item() == pytest.approx(math.log(1 + math.exp(-2)))
 
 
-def test_boxes_follow_their_pixels():
+def warped(images, targets):
+    geometry = augment.draw_geometry(images)
+    return augment.warp(images, *geometry), augment.warp_targets(targets, *geometry)
+
+
+@pytest.mark.parametrize("move", [warped, augment.reframe])
+def test_boxes_follow_their_pixels(move):
     images = torch.zeros(16, 3, 64, 128)
     images[:, :, 16:40, 32:56] = 1
     boxes = T([44 / 128, 28 / 64, 24 / 128, 24 / 64]).expand(16, 1, 4)
-    geometry = augment.draw_geometry(images)
-    moved = augment.warp_targets(Targets(boxes, torch.zeros(16, 1), torch.ones(16, 1, dtype=torch.bool)), *geometry)
-    for image, box in zip(augment.warp(images, *geometry), moved.boxes[:, 0], strict=True):
+    images, moved = move(images, Targets(boxes, torch.zeros(16, 1), torch.ones(16, 1, dtype=torch.bool)))
+    in_view = moved.mask[:, 0]
+    assert in_view.sum() > 12
+    for image, box in zip(images[in_view], moved.boxes[in_view, 0], strict=True):
         y, x = (image[0] > 0.5).nonzero().T
         extent = T([x.min(), y.min(), x.max() + 1, y.max() + 1])
         assert (box_convert(box, "cxcywh", "xyxy") * T([128, 64, 128, 64]) - extent).abs().max() <= 1
@@ -236,6 +243,22 @@ def test_real_and_fake_views_share_their_geometry():
     twice = batch._replace(source=batch.source.repeat(1, 1, 1, 2), target=batch.target.repeat(1, 1, 1, 2))
     views, _ = make_views(twice, learner(src_fake="a", tgt_fake="b")[0].cfg)
     assert views.source.equal(views.source_fake) and views.target.equal(views.target_fake)
+
+
+def test_the_teacher_labels_the_plain_target_and_dam_compares_the_students_view():
+    model, batch, seen = learner("plus", dam=True)[0], random_batch(), []
+    for detector in (model.ema.teacher, model.student):
+        detector.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(batch, T(0.0))
+    labelling, learning, comparing = seen
+    assert labelling[:2].equal(batch.target.permute(0, 3, 1, 2) / 255)
+    assert comparing.equal(learning[4:]) and not comparing.equal(labelling[:2])
+
+
+def test_an_image_whose_labels_left_the_frame_is_not_background(monkeypatch):
+    monkeypatch.setattr(augment, "draw_geometry", lambda images: (torch.ones(2, 2), torch.full((2, 2), 9.0)))
+    p, _, _, stats = objective(learner("plus")[0], random_batch())
+    assert (p.teaching.pseudo.quality > 0).all() and stats["loss_target"] == 0
 
 
 def test_plain_labels_lose_their_duplicates():

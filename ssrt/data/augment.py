@@ -58,3 +58,11 @@ def strong(images: Tensor) -> Tensor:
     x = sometimes(0.1, x.mean(1, keepdim=True), x)
     x = sometimes(0.3, F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), x)
     return (x + torch.randn_like(x[:, :1]) * uniform(-0.04, 0.04, x).clamp(min=0)).clamp(0, 1)
+
+
+def reframe(images: Tensor, targets: Targets) -> tuple[Tensor, Targets]:
+    """`draw_geometry`'s flip, zoom and shift, with a stretch and a further shift. The boxes follow."""
+    scale, shift = draw_geometry(images)
+    stretch = uniform(-0.2, 0.2, images).exp().flatten(1)  # (B, 1): wider by this, and lower by as much
+    geometry = scale * torch.cat([stretch, 1 / stretch], 1), shift + uniform(-0.3, 0.3, images, 2).flatten(1)
+    return warp(images, *geometry), warp_targets(targets, *geometry)
