@@ -93,7 +93,9 @@ class SSRT(nn.Module):
 
     def forward(self, batch: Batch, t: Tensor) -> Prediction:
         """`t` runs from 0 to 1 over the adaptation."""
-        cfg, (B, M), teaching, terms, stats = self.cfg, batch.targets.mask.shape, None, {}, {}
+        cfg, (B, M), teaching = self.cfg, batch.targets.mask.shape, None
+        terms: Stats = {}
+        stats: Stats = {}
         view, truth = make_views(batch, cfg)
         disturb = augment.strong if cfg.strong else nn.Identity()
 
