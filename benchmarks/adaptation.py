@@ -77,10 +77,10 @@ def plot(results: dict[str, list[dict[str, Any]]], file: Path, title: str) -> No
     axes = figure.add_subplot(xlabel="mAP@0.5 (a dot for each seed)", title=title)
     for i, runs in enumerate(results.values()):
         values = [run["map50"] for run in runs]
-        axes.bar_label(axes.barh(-i, statistics.mean(values), color="lightsteelblue"), fmt="%.1f", padding=8)
+        bar = axes.barh(-i, statistics.mean(values), color="lightsteelblue")
+        axes.bar_label(bar, fmt="%.1f", label_type="center")  # clear of the dots
         axes.plot(values, [-i] * len(values), "k.")
     axes.set_yticks(range(0, -len(results), -1), list(results))
-    axes.margins(x=0.12)
     figure.savefig(file, dpi=100)
 
 
