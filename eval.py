@@ -10,15 +10,14 @@ import numpy as np
 
 from rtdetr import RTDETR
 from rtdetr.weights import load_file
-from ssrt import draw, metrics, results
-from ssrt.cli import Parser, plain_errors
 from ssrt.config import add_flags, parse_size
 from ssrt.data import catalog, index
 from ssrt.data.cache import Pixels
-from ssrt.data.records import key, parse_classes, relabelling
+from ssrt.data.records import key, parse_classes, relabelling, scorable
 from ssrt.predict import load_model
-from ssrt.prepare import scorable
-from ssrt.runtime import pick_device
+from ssrt.scoring import draw, metrics, results
+from ssrt.system.device import pick_device
+from ssrt.system.errors import Parser, plain_errors
 
 
 def trained_classes(checkpoint: str, model: RTDETR, flag: str) -> dict[str, list[str]]:
@@ -61,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
         for file in filter(None, (args.json, args.results, args.curves, args.worst)):
             file.parent.mkdir(parents=True, exist_ok=True)
         if args.curves:
-            from ssrt.plots import precision_recall
+            from ssrt.scoring.plots import precision_recall
         source = catalog.find(args.data, args.data_root, args.fog)
         models = {name: load_model(name, pick_device(args.device)) for name in args.checkpoints}
         everything, rows = index.load(source, args.split), {}

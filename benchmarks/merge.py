@@ -11,12 +11,11 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from ssrt.cli import plain_errors
 from ssrt.config import add_flags
 from ssrt.data import catalog, index
-from ssrt.data.records import parse_classes
-from ssrt.metrics import xywh
-from ssrt.prepare import scorable
+from ssrt.data.records import parse_classes, scorable
+from ssrt.scoring.metrics import xywh
+from ssrt.system.errors import plain_errors
 
 
 def main() -> None:

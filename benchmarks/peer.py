@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rtdetr import Targets
 from ssrt.data.loader import Batch
-from ssrt.runtime import has_bfloat16
+from ssrt.system.device import has_bfloat16
 
 os.environ["YOLO_OFFLINE"] = "true"
 
@@ -67,7 +67,7 @@ def training_step(
             (x.permute(0, 3, 1, 2) / 255).contiguous(memory_format=layout)
             for x in (batch.source, batch.source if batch.target is None else batch.target)
         )
-        branches = [(source, batch.targets)]
+        branches = [(source, batch.truth)]
         with autocast:
             if batch.target is not None:
                 views = [target, 1 - target]
@@ -78,8 +78,8 @@ def training_step(
                 best = scores.topk(18).indices
                 pseudo = Targets(boxes[-1, : len(target)].float(), labels, labels >= 0).take(best)
                 branches += [
-                    (1 - source, batch.targets),
-                    (target, Targets(*pseudo, best >= 0).padded(batch.targets.mask.shape[1])),
+                    (1 - source, batch.truth),
+                    (target, Targets(*pseudo, best >= 0).padded(batch.truth.mask.shape[1])),
                 ]
             if tuned:
                 images, targets = zip(*branches, strict=True)

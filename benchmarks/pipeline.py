@@ -25,8 +25,8 @@ from benchmarks.train_step import calibrated
 from rtdetr import RTDETR
 from ssrt.data.cityscapes import CLASSES
 from ssrt.export import to_safetensors
-from ssrt.optim import Optimizer
-from ssrt.run import Run
+from ssrt.run.folder import Run
+from ssrt.run.optim import Optimizer
 from train import SSRT, make_step
 
 

@@ -18,14 +18,16 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from rtdetr import RTDETR
 from rtdetr.boxes import to_xyxy
-from ssrt import checkpoint, draw, prepare, runtime
 from ssrt.cap import CAP, STAGES, View
-from ssrt.config import configure
 from ssrt.data.cache import Pixels
 from ssrt.data.records import Dataset
-from ssrt.metrics import xywh
 from ssrt.mic import confident_labels
+from ssrt.run import checkpoint, prepare
+from ssrt.run.settings import configure
+from ssrt.scoring import draw
+from ssrt.scoring.metrics import xywh
 from ssrt.style import translate
+from ssrt.system.device import has_bfloat16, pick_device
 
 
 def judge(boxes: Tensor, labels: Tensor, mask: Tensor, data: Dataset) -> str:
@@ -50,7 +52,7 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--figure", type=Path, help="draw one image going through CAP, stage by stage")
     args = parser.parse_args()
-    saved, device = checkpoint.load(args.checkpoint), runtime.pick_device()
+    saved, device = checkpoint.load(args.checkpoint), pick_device()
     cfg, teacher = configure(**saved["config"]), RTDETR.from_pretrained(args.checkpoint).fuse().to(device)
     source, _, val = prepare.load_data(cfg, *prepare.find_data(cfg))
     assert val is not None, "the run's target has no labelled val split"
@@ -60,7 +62,7 @@ def main() -> None:
         real, style = (torch.from_numpy(x).permute(2, 0, 1)[None] / 255 for x in (targets[i], sources[i % len(source)]))
         return torch.cat([real, translate(real, style)])
 
-    with torch.autocast(device.type, torch.bfloat16, enabled=runtime.has_bfloat16(device)):
+    with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
         outputs = (teacher(views(i).to(device)) for i in range(len(val)))
         both = [
             torch.stack(x, 1).cpu() for x in zip(*((o.logits, o.boxes, o.queries[-1]) for o in outputs), strict=True)

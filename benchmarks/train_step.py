@@ -26,11 +26,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import peer
 from rtdetr import RTDETR, Targets
-from ssrt import runtime
-from ssrt.config import configure
 from ssrt.data.loader import Batch
-from ssrt.optim import Optimizer
-from ssrt.start import freeze
+from ssrt.run.optim import Optimizer
+from ssrt.run.settings import configure
+from ssrt.run.start import freeze
+from ssrt.system.device import compiled, has_bfloat16, pick_device
 from train import SSRT, make_step
 
 TASKS = {  # batch size, and who takes part
@@ -70,7 +70,7 @@ def calibrated(model: Any, device: torch.device) -> Any:
 
 def contender(task: str, name: str, device: torch.device, args: argparse.Namespace) -> Callable[[Batch], Any]:
     if name in ("ours", "peer_tuned", "peer_frozen"):
-        runtime.pick_device(str(device))  # the allocator and cuDNN settings that our commands make
+        pick_device(str(device))  # the allocator and cuDNN settings that our commands make
     if name == "ours":
         model = calibrated(RTDETR("l", list("abcdefgh")).to(device), device).to(memory_format=torch.channels_last)
     else:
@@ -78,10 +78,8 @@ def contender(task: str, name: str, device: torch.device, args: argparse.Namespa
 
     if task.startswith("inference"):
         detect = model.fuse().detect if name == "ours" else model.eval().fuse(verbose=False)
-        detect = runtime.compiled(detect, args.cuda_graphs) if name == "ours" and args.compile else detect
-        autocast = torch.autocast(
-            device.type, torch.bfloat16, enabled=task == "inference" and runtime.has_bfloat16(device)
-        )
+        detect = compiled(detect, args.cuda_graphs) if name == "ours" and args.compile else detect
+        autocast = torch.autocast(device.type, torch.bfloat16, enabled=task == "inference" and has_bfloat16(device))
         return torch.no_grad()(autocast(lambda batch: detect(batch.source.permute(0, 3, 1, 2).contiguous() / 255)))
     if name != "ours":
         tuned = name != "peer_default"
@@ -94,7 +92,7 @@ def contender(task: str, name: str, device: torch.device, args: argparse.Namespa
         "compile": args.compile,
         "cuda_graphs": args.cuda_graphs,
     }
-    cfg = configure(model="l", batch_size=TASKS[task][0], steps=1000, burn_in=0, **settings).scheduled(1)
+    cfg = configure(model="l", batch_size=TASKS[task][0], steps=1000, burn_in=0, **settings)
     learner = SSRT(cfg, freeze(model, cfg), torch.arange(1, 9) * 100)
     step = make_step(learner, Optimizer(learner, cfg))
     return lambda batch: step(batch, 100)[0]
@@ -133,7 +131,7 @@ def floor() -> dict[str, float]:
     with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
         turn(0)
     n, device = 8192 if Worker.device.type == "cuda" else 2048, Worker.device
-    x = torch.randn(n, n, device=device, dtype=torch.bfloat16 if runtime.has_bfloat16(device) else torch.float32)
+    x = torch.randn(n, n, device=device, dtype=torch.bfloat16 if has_bfloat16(device) else torch.float32)
     times = []
     for _ in range(20):
         began = time.perf_counter()

@@ -8,10 +8,10 @@ import tempfile
 from pathlib import Path
 
 from examples.street_world import H, W, write_world
-from ssrt import draw, metrics
 from ssrt.data.images import read_image, to_pixels
 from ssrt.predict import load_model
-from ssrt.runtime import pick_device
+from ssrt.scoring import draw, metrics
+from ssrt.system.device import pick_device
 
 
 def python(*arguments: object) -> None:

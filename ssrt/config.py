@@ -3,17 +3,15 @@
 import argparse
 import math
 import re
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from rtdetr import SPECS
 from rtdetr.spec import check_size
 
-from .cli import Parser
-from .data.catalog import usual_classes
 from .data.cityscapes import FOG_LEVELS
+from .system.errors import Parser
 
 METHODS: dict[str, dict[str, Any]] = {
     "source": {},
@@ -24,10 +22,6 @@ METHODS: dict[str, dict[str, Any]] = {
     "mic-aqt": {"self_train": True, "mask": True, "aqt": True},
     "plus": dict.fromkeys(["self_train", "fake", "cap", "early_fake", "dense", "mal", "weak_strong"], True),
 }
-# The learning rate, and the backbone's share of it. RT-DETR's own recipe, bar our two small models.
-RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01), "tiny": (4e-4, 0.25), "nano": (2e-3, 1.0)}
-# These do not change what is learnt, so a resumed run may set them anew.
-RUNTIME = {"out", "resume", "device", "compile", "cuda_graphs", "save_every", "eval_every", "log_every", "data_root"}
 
 
 def flag(default: Any, help: str, low: float = 0, high: float = math.inf, choices: Any = None) -> Any:
@@ -36,7 +30,7 @@ def flag(default: Any, help: str, low: float = 0, high: float = math.inf, choice
 
 @dataclass(frozen=True)
 class Config:
-    """A setting that is 0 or empty below is worked out from the others, in `configure` and `scheduled`."""
+    """A setting that is 0 or empty below is worked out from the others, in ssrt/run/settings.py."""
 
     src: str = flag("", "labelled data: cityscapes, kitti, sim10k, bdd100k, or a path")
     tgt: str = flag("", "unlabelled data: such a name, foggy, a path, or a folder of images")
@@ -119,17 +113,6 @@ class Config:
         """t: 0 through the burn-in, then rising to 1 at the end of the run."""
         return max(0, step - self.burn_in) / max(1, self.steps - self.burn_in)
 
-    def scheduled(self, images: int, processes: int = 1) -> "Config":
-        """With every length in steps, now that the source's size is known."""
-        steps = self.steps or math.ceil(self.epochs * images / (self.batch_size * processes))
-        burn_in = self.burn_in if self.burn_in >= 0 else steps // 5
-        if burn_in > steps:
-            raise ValueError(f"a burn-in of {burn_in} steps is longer than the run's {steps}")
-        warmup = self.warmup if self.warmup >= 0 else burn_in // 4
-        return replace(
-            self, steps=steps, burn_in=burn_in, warmup=warmup, eval_every=self.eval_every or max(steps // 10, 500)
-        )
-
 
 def parse_size(text: str) -> tuple[int, int]:
     if not (size := re.fullmatch(r"(\d+)(?:[x×](\d+))?", text.lower())):
@@ -165,38 +148,3 @@ def parse_flags(argv: list[str] | None) -> dict[str, Any]:
     parser = Parser(description="Train RT-DETR on labelled source images and adapt it to unlabelled target images.")
     add_flags(parser, defaults=False)
     return vars(parser.parse_args(argv))
-
-
-def default_out(given: dict[str, Any]) -> str:
-    names = [Path(given[key]).resolve().name for key in ("src", "tgt") if given.get(key)]
-    return str(Path("runs", "-".join([*names, given.get("method", Config.method)])))
-
-
-def configure(**given: Any) -> Config:
-    """Defaults, then the method's preset, then what the user gave; checked."""
-    given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
-    cfg = Config(**METHODS[given.get("method", Config.method)] | given)
-    for setting in fields(cfg):
-        value, (low, high) = getattr(cfg, setting.name), setting.metadata["range"]
-        for number in value if isinstance(value, tuple) else [value]:
-            if isinstance(number, int | float) and not (low <= number <= high and math.isfinite(number)):
-                raise ValueError(f"--{setting.name.replace('_', '-')} must lie in {low}..{high}, not {number}")
-    parse_size(cfg.size)
-    if cfg.steps:
-        cfg.scheduled(images=1)  # its checks need no data then
-    if (cfg.cap or cfg.dam or cfg.mask) and not cfg.self_train:
-        raise ValueError("--cap, --dam and --mask act on pseudo-labels, so they need --self-train")
-    if (cfg.src_fake and not (cfg.fake or cfg.early_fake)) or (cfg.tgt_fake and not cfg.cap):
-        raise ValueError("--src-fake is read only with --fake or --early-fake, and --tgt-fake only with --cap")
-
-    weights = cfg.weights or {"tiny": "imagenet", "nano": "none"}.get(cfg.model, "coco")
-    lr, share = RATES.get(cfg.model, (1e-4, 0.1))
-    lr = cfg.lr or lr
-    return replace(
-        cfg,
-        weights=weights,
-        classes=cfg.classes or usual_classes(cfg.src, cfg.tgt),
-        lr=lr,
-        backbone_lr=cfg.backbone_lr or lr * (1 if weights == "none" else share),
-        lam=given.get("lam", 2.0 if cfg.cap else 1.0),
-    )

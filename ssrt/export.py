@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from rtdetr import RTDETR
 from rtdetr.weights import FORMAT
 
-from .cli import Parser, plain_errors
 from .config import parse_size
-from .files import atomic
+from .system.errors import Parser, plain_errors
+from .system.files import atomic
 
 
 class Deployed(nn.Module):

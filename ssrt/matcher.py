@@ -38,14 +38,14 @@ def domain_aware_cost(
     t: Tensor,  # ()
     rho: float = 0.5,
     scale: str = "margin",  # or "all", as printed
-    total: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
+    all_sum: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
 ) -> Tensor:
     dom = (1 - F.cosine_similarity(student.float(), teacher.float(), dim=-1)).clamp(min=0)  # (L, B, Q)
     best, second = standard.topk(2, dim=2, largest=False).values.unbind(2)
     per_box = standard.mean(2) if scale == "all" else second - best  # (L, B, M)
     # The focal cost of a confident query is negative, and a negative γ would reward disagreement.
-    mean_standard = total(per_box.clamp(min=0).where(mask, 0).sum((1, 2))) / total(mask.sum()).clamp(min=1)
-    mean_dom = total(dom.sum((1, 2))) / total(torch.ones_like(dom[0]).sum())
+    mean_standard = all_sum(per_box.clamp(min=0).where(mask, 0).sum((1, 2))) / all_sum(mask.sum()).clamp(min=1)
+    mean_dom = all_sum(dom.sum((1, 2))) / all_sum(torch.ones_like(dom[0]).sum())
     ratio = torch.where(mean_dom > 1e-6, mean_standard / mean_dom, 0)  # equal models: do not amplify rounding
     gamma = rho * ratio * (1 + torch.cos(math.pi * t)) / 2  # (L,)
     return standard + gamma[:, None, None, None] * dom[..., None]

@@ -12,12 +12,12 @@ from PIL import Image
 
 from rtdetr import RTDETR
 
-from . import draw, metrics
-from .cli import Parser, plain_errors
 from .config import add_flags
 from .data.images import in_parallel, read_image, to_pixels, to_rgb
 from .data.tree import Tree
-from .runtime import pick_device
+from .scoring import draw, metrics
+from .system.device import pick_device
+from .system.errors import Parser, plain_errors
 
 
 class Detection(NamedTuple):

@@ -40,14 +40,15 @@ class Prototypes(nn.Module):
         labels: Tensor,  # (B, M)
         scores: Tensor,  # (B, M): that query's confidence in the true class
         mask: Tensor,  # (B, M), False in padding
-        total: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
+        all_sum: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
     ) -> None:
-        classes = torch.arange(len(self.vectors), device=labels.device)
-        member = ((labels[..., None] == classes) & (mask & (scores >= self.tau_src))[..., None]).float()  # (B, M, K)
-        sums = total(torch.einsum("bmk,bmd->kd", member, F.normalize(queries.float(), dim=-1)))
-        count = total(member.sum((0, 1)))[:, None]  # (K, 1)
+        member = (mask & (scores >= self.tau_src)).flatten().float()[:, None]  # (B * M, 1)
+        unit = F.normalize(queries.flatten(0, 1).float(), dim=-1)  # (B * M, D)
+        classes = (labels * mask).flatten()
+        sums = all_sum(torch.zeros_like(self.vectors).index_add(0, classes, member * unit))
+        count = all_sum(torch.zeros_like(self.vectors[:, :1]).index_add(0, classes, member))  # (K, 1)
         updated = F.normalize((1 - self.beta) * self.vectors + self.beta * sums / count.clamp(min=1), dim=-1)
         self.vectors.copy_(updated.where(count > 0, self.vectors))
 
-        boxes = total(mask.sum())
-        self.level += 0.02 * total((scores - self.level).where(mask, 0).sum()) / boxes.clamp(min=1)
+        boxes = all_sum(mask.sum())
+        self.level += 0.02 * all_sum((scores - self.level).where(mask, 0).sum()) / boxes.clamp(min=1)

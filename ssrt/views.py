@@ -8,24 +8,25 @@ from torch import Tensor
 
 from rtdetr import Targets
 
+from .augment import colour_jitter, draw_geometry, reframe, sometimes, strong, warp, warp_targets
 from .config import Config
-from .data.augment import colour_jitter, draw_geometry, reframe, sometimes, strong, warp, warp_targets
 from .data.loader import Batch
 from .mic import mask_blocks
 from .style import translate
 
 
-class Views(NamedTuple):
-    """Each (B, 3, H, W) in 0..1. A view that the step has no use for is the real one again."""
+class Pair(NamedTuple):
+    """One domain's two views, each (B, 3, H, W) in 0..1. If the step has no use for a fake one, both are real."""
 
-    source: Tensor
-    source_fake: Tensor
-    target: Tensor
-    target_fake: Tensor
+    real: Tensor
+    fake: Tensor
 
 
-def make_views(batch: Batch, cfg: Config) -> tuple[Views, Targets]:
-    """A fake view travels in channels 3 to 5 of its real one, so the two share their geometry and their boxes."""
+def make_views(batch: Batch, cfg: Config) -> tuple[Pair, Pair, Targets]:
+    """The source, the target, and the source's labels in its new frame.
+
+    A fake view travels in channels 3 to 5 of its real one, so the two share their geometry and their boxes.
+    """
     source = batch.source.permute(0, 3, 1, 2) / 255  # (B, 3, H, W), or (B, 6, H, W) with offline fakes
     if batch.target is not None:
         target = batch.target.permute(0, 3, 1, 2) / 255
@@ -37,13 +38,16 @@ def make_views(batch: Batch, cfg: Config) -> tuple[Views, Targets]:
             target = torch.cat([target, translate(target, source[:, :3])], 1)
 
     geometry = draw_geometry(source)
-    source = warp(source, *geometry)
+    source, truth = warp(source, *geometry), warp_targets(batch.truth, *geometry)
     if not batch.adapting:
         target = source
     elif not (cfg.weak_strong and cfg.self_train):  # there the teacher gets the target as it is
         target = warp(target, *draw_geometry(target))
-    views = Views(source[:, :3], source[:, -3:], target[:, :3], target[:, -3:])
-    return views, warp_targets(batch.targets, *geometry)
+    return Pair(source[:, :3], source[:, -3:]), Pair(target[:, :3], target[:, -3:]), truth
+
+
+def disturb(images: Tensor, cfg: Config) -> Tensor:
+    return strong(images) if cfg.strong else images
 
 
 def student_view(target: Tensor, pseudo: Targets, cfg: Config) -> tuple[Tensor, Targets]:

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-os.environ["YOLO_OFFLINE"] = "true"
+# Tests run side by side, each on one thread, and so do the commands that they start.
+torch.set_num_threads(1)
+os.environ |= {"OMP_NUM_THREADS": "1", "YOLO_OFFLINE": "true"}
 ROOT = Path(__file__).parents[1]
 
 
@@ -25,6 +27,13 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def same_precision_everywhere(monkeypatch, request):
+    """Steps are compared closely, so on a CPU they run in float32 even where it has bfloat16."""
+    if not request.node.get_closest_marker("cuda") and request.node.module.__name__ != "test_training":
+        monkeypatch.setattr("train.has_bfloat16", lambda device: False)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """Small data sets, models and batches, made on the spot."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -8,9 +9,9 @@ from PIL import Image, ImageDraw
 
 import train
 from rtdetr import RTDETR, Targets
-from ssrt.config import configure
 from ssrt.data.loader import Batch
-from ssrt.optim import Optimizer
+from ssrt.run.optim import Optimizer
+from ssrt.run.settings import configure
 
 CLASSES = ["red", "blue"]
 # Thresholds that even an untrained teacher passes, so that the target branch has work.
@@ -75,13 +76,28 @@ def random_batch(counts=(3, 1), adapting=True, device="cpu", early_fake=False):
     return Batch(source, targets, target if adapting or early_fake else None, adapting)
 
 
-def learner(method="ssrt", device="cpu", spec="nano", bfloat16=False, **settings):
+def learner(method="ssrt", device="cpu", spec="nano", **settings):
     settings = {"model": "nano", "size": "64x96", "steps": 100, "burn_in": 0, **OPEN_GATES, **settings}
-    cfg = configure(method=method, **settings).scheduled(10)
+    cfg = configure(method=method, **settings)
     torch.manual_seed(0)
     student = RTDETR(spec, CLASSES, cfg.shape).to(device, memory_format=torch.channels_last)
     if cfg.freeze_norms:
         student.freeze_norms(student)
     model = train.SSRT(cfg, student, torch.tensor([30, 10]))
-    model.mixed_precision = bfloat16
     return model, Optimizer(model, cfg)
+
+
+def spy(monkeypatch, *names):
+    """Keeps the `args` and the `result` of the step's latest call of each of these functions."""
+    calls = {}
+
+    def watch(name, function):
+        def watched(*args):
+            calls[name] = SimpleNamespace(args=args, result=function(*args))
+            return calls[name].result
+
+        return watched
+
+    for name in names:
+        monkeypatch.setattr(train, name, watch(name, getattr(train, name)))
+    return calls

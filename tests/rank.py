@@ -2,19 +2,17 @@
 
 import os
 import sys
-from functools import partial
 
 import torch
 
 import train
-from ssrt import runtime
 
 if sys.argv[1] == "fixed":  # random draws that do not depend on the batch, and no rounding to bfloat16
     torch.rand = lambda *shape, **options: torch.full(shape, 0.4, **options)
     torch.rand_like = lambda x, **options: torch.full_like(x, 0.4, **options)
-    runtime.has_bfloat16 = lambda device: False
+    train.has_bfloat16 = lambda device: False
 if "--compile" in sys.argv:  # traced, but without the minutes of generating kernels
-    torch.compile = partial(torch.compile, backend="aot_eager")
+    torch.compile = lambda model, options, compile=torch.compile, **more: compile(model, backend="aot_eager", **more)
 
 models, make_step = [], train.make_step
 train.make_step = lambda model, optimizer: models.append(model) or make_step(model, optimizer)

@@ -14,10 +14,9 @@ from PIL import Image, ImageOps
 
 import eval as evaluate
 import train
-from ssrt.config import configure
 from ssrt.data import __main__ as inspect
 from ssrt.data import cache, catalog, images, index
-from ssrt.data.loader import Loader
+from ssrt.data.loader import Domain, Loader
 from ssrt.data.records import parse_classes
 
 BOX = [("car", [24, 16, 72, 48])]  # on a 96x64 image
@@ -277,22 +276,22 @@ def test_loader(pair, tmp_path):
     source, target = read(pair[0]), read(pair[1])
     for i in range(6):
         Image.new("RGB", (256, 256), (i, i, i)).save(tmp_path / f"{i}.bmp")
-    cfg = configure(size="64x96", steps=6, burn_in=1, src_fake=str(tmp_path))
-    loader = Loader(cfg, source, target, torch.device("cpu"))
+    domains = Domain(source, str(tmp_path)), Domain(target)
+    loader = Loader(*domains, (64, 96), batch_size=2, burn_in=1)
     epochs = [
         [i for step in steps for i in loader.indices(domain, step)]
         for domain in (0, 1)
         for steps in ((0, 1, 2), (3, 4, 5))
     ]
     assert all(sorted(order) == list(range(6)) for order in epochs) and len(set(map(tuple, epochs))) == 4
-    first, second, *_ = loader.batches(0)
+    first, second, *_ = loader.batches(0, 6)
     assert first.target is None and second.target.shape == (2, 64, 96, 3)
     assert first.source[:, 0, 0, 3].tolist() == loader.indices(0, 0)  # each fake view is its own image's
-    for image, box, label in zip(first.source, first.targets.boxes[:, 0], first.targets.labels[:, 0], strict=True):
+    for image, box, label in zip(first.source, first.truth.boxes[:, 0], first.truth.labels[:, 0], strict=True):
         assert image[int(box[1] * 64), int(box[0] * 96), 2 * label] == 255
     (tmp_path / "4.bmp").unlink()
     with pytest.raises(ValueError, match="no fake views of 4"):
-        Loader(cfg, source, target, torch.device("cpu"))
+        Loader(*domains, (64, 96), batch_size=2)
 
 
 SAMPLES = {

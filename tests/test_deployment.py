@@ -14,10 +14,11 @@ from pycocotools.cocoeval import COCOeval
 import eval as evaluate
 import train
 from rtdetr import RTDETR
-from ssrt import cut, export, predict
-from ssrt.config import configure
+from ssrt import export, predict
+from ssrt.cut import __main__ as cut
 from ssrt.data import catalog, index
-from ssrt.report import Report
+from ssrt.run.log import Log
+from ssrt.run.settings import configure
 
 
 def run(module, *arguments):
@@ -116,7 +117,7 @@ def test_a_run_draws_itself_and_warns_of_collapse(trained, tmp_path, capsys):
     assert (
         Image.open(trained.with_name("curves.png")).width and Image.open(trained.with_name("pseudo-labels.jpg")).width
     )
-    with Report(tmp_path, configure(method="mean-teacher", steps=7), ["$\\x$"], 0) as report:
+    with Log(tmp_path, configure(method="mean-teacher", steps=7), ["$\\x$"], 0) as report:
         for step, count in enumerate([20.0] * 4 + [1.0] * 3, 1):
             assert "collapsed" not in capsys.readouterr().out
             report.add({"sound": torch.tensor(1.0), "kept": torch.tensor([count])})

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from functorch.compile import make_boxed_func
-from helpers import learner, random_batch
+from helpers import learner, random_batch, spy
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -40,18 +40,16 @@ def one_step(compile, device="cpu", **settings):
 
 def use_backend(monkeypatch, backend):
     compile = torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda function, mode, **options: compile(function, backend=backend, **options)
-    )
+    monkeypatch.setattr(torch, "compile", lambda function, options, **more: compile(function, backend=backend, **more))
 
 
-def test_one_graph_a_side_and_phase_whatever_the_boxes(monkeypatch):
+def test_one_graph_a_phase_whatever_the_boxes(monkeypatch):
     graphs = []
     use_backend(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph)  # fullgraph refuses any break
     step = train.make_step(*learner(spec=SHALLOW, compile=True, burn_in=3, **EVERYTHING))
     for number, counts in enumerate([(3, 1), (0, 0), (8, 8)] * 2):
         step(random_batch(counts, adapting=number >= 3, early_fake=True), number)
-        assert len(graphs) == (2 if number < 3 else 4)
+        assert len(graphs) == (1 if number < 3 else 2)
 
 
 def test_compiled_and_eager_agree(monkeypatch):
@@ -97,16 +95,17 @@ def test_no_operation_reads_values_behind_our_back():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_bfloat16_follows_float32(device):
+def test_bfloat16_follows_float32(device, monkeypatch):
     """Rounding reorders the selected tokens of an untrained model, so the two agree only broadly."""
-    results = []
+    results, inside = [], spy(monkeypatch, "detection_loss", "assign")
     for bfloat16 in (False, True):
-        model, _ = learner("source", device, bfloat16=bfloat16, batch_size=8)
-        p = model(random_batch((4,) * 8, False, device), torch.zeros((), device=device))
-        assert p.out.boxes.dtype == p.out.logits.dtype == p.cost.dtype == torch.float32
-        loss, _ = model.loss(p, assign(p.cost, p.targets.mask))
-        loss.backward()
-        results.append((loss.item(), gradients(model)))
+        monkeypatch.setattr(train, "has_bfloat16", lambda device, answer=bfloat16: answer)
+        model, optimizer = learner("source", device, batch_size=8, clip=1e9)
+        stats, _ = train.make_step(model, optimizer)(random_batch((4,) * 8, False, device), 0)
+        out, cost = inside["detection_loss"].args[0], inside["assign"].args[0]
+        assert out.boxes.dtype == out.logits.dtype == cost.dtype == torch.float32
+        results.append((stats["loss"].item(), gradients(model)))
+    assert results[0][0] != results[1][0]
     assert results[0][0] == pytest.approx(results[1][0], rel=0.02)
     assert torch.cosine_similarity(results[0][1], results[1][1], 0) > 0.8
 
@@ -130,7 +129,7 @@ def test_cuda_waits_only_for_the_assignment(monkeypatch):
         return match
 
     monkeypatch.setattr(train, "assign", allowed)
-    step, batch = train.make_step(*learner(device="cuda", bfloat16=True, **EVERYTHING)), random_batch(device="cuda")
+    step, batch = train.make_step(*learner(device="cuda", **EVERYTHING)), random_batch(device="cuda")
     try:
         for number, mode in enumerate(["default", "error"]):
             torch.cuda.set_sync_debug_mode(mode)
@@ -142,7 +141,7 @@ def test_cuda_waits_only_for_the_assignment(monkeypatch):
 
 @pytest.mark.cuda
 def test_cuda_graphs_replay_without_recompiling():
-    step = train.make_step(*learner(device="cuda", spec=SHALLOW, bfloat16=True, compile=True, cuda_graphs=True))
+    step = train.make_step(*learner(device="cuda", spec=SHALLOW, compile=True, cuda_graphs=True))
     losses = [step(random_batch(device="cuda"), 0)[0]["loss"].item()]
     with torch.compiler.set_stance("fail_on_recompile"):
         losses += [step(random_batch((n, 8 - n), device="cuda"), n)[0]["loss"].item() for n in range(1, 8)]

@@ -5,23 +5,21 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import learner, random_batch
+from helpers import learner, random_batch, spy
 from torch import nn
 from torchvision.ops import box_convert, box_iou
 
 from rtdetr import Targets
-from rtdetr.assign import assign
-from rtdetr.loss import detection_loss, matchability_aware
-from ssrt import aqt
+from rtdetr.loss import matchability_aware
+from ssrt import aqt, augment
 from ssrt.cap import CAP, View, relative_frequency
-from ssrt.cut_model import patch_nce
-from ssrt.data import augment
+from ssrt.cut.model import patch_nce
 from ssrt.dense import DenseHead, cheapest_tokens
 from ssrt.ema import EMA, momentum
 from ssrt.matcher import domain_aware_cost
 from ssrt.mic import confident_labels, mask_blocks
-from ssrt.optim import rate
 from ssrt.prototypes import Prototypes
+from ssrt.run.optim import rate
 from ssrt.style import translate
 from ssrt.views import make_views
 
@@ -148,15 +146,11 @@ def test_schedule():
     assert [rate(step, cfg) for step in (0, 9, 20, 70, 120)] == pytest.approx([0.1, 1, 1, 0.5, 0])
 
 
-def objective(model, batch):
-    p = model(batch, T(0.0))
-    match = assign(p.cost, p.targets.mask)
-    return p, detection_loss(p.out, p.targets, match), *model.loss(p, match)
-
-
-def test_objective():
-    p, per_image, loss, _ = objective(learner(alpha=0.3, lam=1.5)[0], random_batch())
-    boxes, q = p.targets.mask.sum(1), p.teaching.pseudo.quality
+def test_objective(monkeypatch):
+    inside = spy(monkeypatch, "detection_loss")
+    loss, _, teaching = learner(alpha=0.3, lam=1.5)[0](random_batch(), T(0.0))
+    (_, labels, *_), per_image = inside["detection_loss"].args, inside["detection_loss"].result
+    boxes, q = labels.mask.sum(1), teaching.pseudo.quality
     real, fake = per_image[:2].sum() / boxes[:2].sum(), per_image[2:4].sum() / boxes[2:4].sum()
     target = (q[0] * per_image[4] + q[1] * per_image[5]) / boxes[4:].sum()
     assert target > 0
@@ -165,7 +159,7 @@ def test_objective():
 
 @pytest.mark.parametrize("method", ["ssrt", "mic"])
 def test_no_pseudo_labels_is_no_target_loss(method):
-    *_, loss, stats = objective(learner(method, tau_q=1, threshold=1)[0], random_batch(counts=(0, 0)))
+    loss, stats, _ = learner(method, tau_q=1, threshold=1)[0](random_batch(counts=(0, 0)), T(0.0))
     assert stats["loss_target"] == 0 and loss.isfinite()
 
 
@@ -173,7 +167,7 @@ def test_batch_norm_sees_all_branches_and_frozen_norms_none():
     batch = random_batch()
     other = batch._replace(target=batch.target // 4)
     for frozen in (False, True):
-        outputs = [learner("mean-teacher", freeze_norms=frozen)[0](b, T(0.0)).out.logits[:2] for b in (batch, other)]
+        outputs = [learner("mean-teacher", freeze_norms=frozen)[0](b, T(0.0))[1]["loss_source"] for b in (batch, other)]
         assert torch.allclose(*outputs) == frozen
 
 
@@ -241,8 +235,8 @@ def test_boxes_follow_their_pixels(move):
 def test_real_and_fake_views_share_their_geometry():
     batch = random_batch()
     twice = batch._replace(source=batch.source.repeat(1, 1, 1, 2), target=batch.target.repeat(1, 1, 1, 2))
-    views, _ = make_views(twice, learner(src_fake="a", tgt_fake="b")[0].cfg)
-    assert views.source.equal(views.source_fake) and views.target.equal(views.target_fake)
+    source, target, _ = make_views(twice, learner(src_fake="a", tgt_fake="b")[0].cfg)
+    assert source.real.equal(source.fake) and target.real.equal(target.fake)
 
 
 def test_the_teacher_labels_the_plain_target_and_dam_compares_the_students_view():
@@ -257,8 +251,8 @@ def test_the_teacher_labels_the_plain_target_and_dam_compares_the_students_view(
 
 def test_an_image_whose_labels_left_the_frame_is_not_background(monkeypatch):
     monkeypatch.setattr(augment, "draw_geometry", lambda images: (torch.ones(2, 2), torch.full((2, 2), 9.0)))
-    p, _, _, stats = objective(learner("plus")[0], random_batch())
-    assert (p.teaching.pseudo.quality > 0).all() and stats["loss_target"] == 0
+    _, stats, teaching = learner("plus")[0](random_batch(), T(0.0))
+    assert (teaching.pseudo.quality > 0).all() and stats["loss_target"] == 0
 
 
 def test_plain_labels_lose_their_duplicates():
@@ -291,14 +285,14 @@ def test_dense_loss_worked_example():
 
 def test_early_fakes_restyle_about_half_of_the_burn_in():
     batch = random_batch((1,) * 64, adapting=False, early_fake=True)
-    views, _ = make_views(batch._replace(target=batch.target // 16), learner("plus")[0].cfg)  # a very dark target
-    assert 20 < (views.source.amax((1, 2, 3)) < 0.2).sum() < 44
+    source, *_ = make_views(batch._replace(target=batch.target // 16), learner("plus")[0].cfg)  # a very dark target
+    assert 20 < (source.real.amax((1, 2, 3)) < 0.2).sum() < 44
 
 
 def test_the_dense_loss_joins_the_objective_and_ignores_pseudo_labels():
     batch, results = random_batch(), []
     for tau_q in (0, 1):  # with pseudo-labels and without
-        *_, loss, stats = objective(learner("plus", tau_q=tau_q)[0], batch)
+        loss, stats, _ = learner("plus", tau_q=tau_q)[0](batch, T(0.0))
         terms = ("source", "fake", "consistency", "target", "dense")
         torch.testing.assert_close(loss, sum(stats[f"loss_{term}"] for term in terms))
         results.append(stats)

@@ -17,10 +17,10 @@ from helpers import assert_same_weights, flags, learner, load, random_batch, wri
 import eval as evaluate
 import train
 from rtdetr import RTDETR
-from ssrt import checkpoint
 from ssrt.config import METHODS
 from ssrt.data.cache import digest
-from ssrt.files import atomic
+from ssrt.run import checkpoint
+from ssrt.system.files import atomic
 
 LONG = ("--steps", 24, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask")
 

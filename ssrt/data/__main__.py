@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ..cli import Parser, plain_errors
 from ..config import add_flags
-from ..draw import contact_sheet
-from ..prepare import check_classes
+from ..scoring.draw import contact_sheet
+from ..system.errors import Parser, plain_errors
 from . import catalog, index
 from .cache import cache_folder
 from .images import in_parallel, read_image
-from .records import parse_classes
+from .records import check_classes, parse_classes
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ..files import atomic
+from ..system.files import atomic
 from .images import in_parallel, read_image, to_pixels
 
 

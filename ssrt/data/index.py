@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ..files import atomic
+from ..system.files import atomic
 from .cache import cache_folder, digest, stamp
 from .catalog import Source
 from .images import Frame, in_parallel, read_frame

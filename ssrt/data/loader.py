@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from rtdetr.boxes import Targets, to_cxcywh
 
-from ..config import Config
-from ..runtime import processes, rank
+from ..system.processes import processes, rank
 from .cache import Pixels
 from .records import Dataset
 from .tree import Tree, normal
@@ -21,7 +22,7 @@ from .tree import Tree, normal
 
 class Batch(NamedTuple):
     source: Tensor  # (B, H, W, 3) uint8, or (B, H, W, 6) with offline fake views
-    targets: Targets  # the source's labels
+    truth: Targets  # the source's labels
     target: Tensor | None  # like `source`; None if this step has no use for it
     adapting: bool  # whether the burn-in is over, and the method has a target to adapt to
 
@@ -47,30 +48,42 @@ def shuffled(count: int, seed: int, stream: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, stream, epoch]).permutation(count)
 
 
+class Domain(NamedTuple):
+    data: Dataset
+    fakes: str = ""  # a folder of offline fake views
+
+
+@dataclass
 class Loader:
-    def __init__(self, cfg: Config, source: Dataset, target: Dataset | None, device: torch.device) -> None:
-        self.cfg, self.source, self.device = cfg, source, device
-        domains = [(source, cfg.src_fake), *([(target, cfg.tgt_fake)] if target else [])]
+    source: Domain
+    target: Domain | None
+    size: tuple[int, int]
+    batch_size: int
+    seed: int = 0
+    burn_in: int = 0  # the first step that adapts
+    early_target: bool = False  # whether the burn-in reads the target too
+    device: torch.device | str = "cpu"
+
+    def __post_init__(self) -> None:
+        domains = filter(None, (self.source, self.target))
         paths = [[data.paths, *([fake_paths(data, fakes)] if fakes else [])] for data, fakes in domains]
-        self.views = [[Pixels(view, cfg.shape) for view in domain] for domain in paths]
+        self.views = [[Pixels(view, self.size) for view in domain] for domain in paths]
         # M fits the fullest source image, with room for a target that is busier than the source.
-        self.slots = max(32, int(np.bincount(source.image[~source.ignore]).max()))
+        data = self.source.data
+        self.slots = max(32, int(np.bincount(data.image[~data.ignore]).max()))
 
     def indices(self, domain: int, step: int) -> list[int]:
         """This process' share of the step's images. Each domain has its own order, new in every epoch."""
-        B, count = self.cfg.batch_size, len(self.views[domain][0])
+        B, count = self.batch_size, len(self.views[domain][0])
         places = (divmod((step * processes() + rank()) * B + i, count) for i in range(B))
-        return [int(shuffled(count, self.cfg.seed, domain, epoch)[place]) for epoch, place in places]
+        return [int(shuffled(count, self.seed, domain, epoch)[place]) for epoch, place in places]
 
     def images(self, domain: int, step: int) -> Tensor:
         stacks = [np.stack([view[i] for i in self.indices(domain, step)]) for view in self.views[domain]]
         return torch.from_numpy(np.concatenate(stacks, -1))
 
-    def adapting(self, step: int) -> bool:
-        return self.cfg.uses_target and step >= self.cfg.burn_in
-
-    def read(self, step: int) -> list[Tensor]:
-        data, B = self.source, self.cfg.batch_size
+    def read(self, step: int) -> Batch:
+        data, B = self.source.data, self.batch_size
         boxes, labels = np.zeros((B, self.slots, 4), np.float32), np.zeros((B, self.slots), np.int64)
         for row, i in enumerate(self.indices(0, step)):
             rows = data.rows(i)
@@ -78,16 +91,16 @@ class Loader:
             boxes[row, : real.sum()] = data.boxes[rows][real] / np.tile(data.sizes[i], 2)
             labels[row, : real.sum()] = data.labels[rows][real]
         cxcywh = to_cxcywh(torch.from_numpy(boxes))
-        tensors = [self.images(0, step), cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0]
-        if self.adapting(step) or self.cfg.early_fake:
-            tensors.append(self.images(1, step))
-        return [t.pin_memory() for t in tensors] if self.device.type == "cuda" else tensors
+        truth = Targets(cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0)
+        adapting = self.target is not None and step >= self.burn_in
+        target = self.images(1, step) if adapting or self.early_target else None
+        batch = Batch(self.images(0, step), truth, target, adapting)
+        return tree_map_only(Tensor, Tensor.pin_memory, batch) if torch.device(self.device).type == "cuda" else batch
 
-    def batches(self, start: int) -> Iterator[Batch]:
+    def batches(self, start: int, stop: int) -> Iterator[Batch]:
         """Reading bytes from the cache is so light that one thread keeps a step ahead."""
         with ThreadPoolExecutor(1) as reader:
             coming = reader.submit(self.read, start)
-            for step in range(start, self.cfg.steps):
+            for step in range(start, stop):
                 ready, coming = coming.result(), reader.submit(self.read, step + 1)
-                source, boxes, labels, mask, *target = (t.to(self.device, non_blocking=True) for t in ready)
-                yield Batch(source, Targets(boxes, labels, mask), target[0] if target else None, self.adapting(step))
+                yield tree_map_only(Tensor, lambda x: x.to(self.device, non_blocking=True), ready)

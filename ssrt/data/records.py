@@ -130,3 +130,24 @@ class Dataset:
             image=self.image[keep],
             notes=self.notes | notes,
         )
+
+
+def check_classes(groups: dict[str, list[str]], source: Dataset, val: Dataset | None = None) -> None:
+    """A misspelt name would otherwise train as an empty class, or silently merge nothing."""
+    in_source = set(map(key, source.classes))
+    anywhere = in_source | set(map(key, val.classes if val else []))
+    for name, members in groups.items():
+        unknown = [name] if in_source.isdisjoint(members) else [m for m in members[1:] if m not in anywhere]
+        if unknown:
+            raise ValueError(f"--classes: {source.name} has no {unknown[0]!r}, only {', '.join(source.classes)}")
+
+
+def scorable(data: Dataset, groups: dict[str, list[str]]) -> Dataset:
+    if not data.counts.any():
+        raise ValueError(f"{data.name} has no labels to score against")
+    if not (selected := data.select(groups)).counts.any():
+        raise ValueError(
+            f"{data.name} has none of the classes {', '.join(groups)}, only {', '.join(data.classes)}: "
+            "match them with --classes NAME=OTHER"
+        )
+    return selected

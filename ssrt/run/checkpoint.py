@@ -11,11 +11,9 @@ from torch import nn
 from rtdetr import RTDETR
 from rtdetr.weights import FORMAT, check_format, load_file
 
-from .config import Config
-from .files import atomic
+from ..config import Config
+from ..system.files import atomic
 from .optim import Optimizer
-
-HEADS = ("aqt.", "dense.")
 
 
 class State(NamedTuple):
@@ -59,9 +57,12 @@ def load(file: Path) -> dict[str, Any]:
 
 def restore(saved: dict[str, Any], state: State) -> None:
     model, teacher, optimizer = state
-    # A run that branches off another may add training-only heads, or leave them out.
-    fresh = model.state_dict()
-    heads = {key: saved["model"].get(key, value) for key, value in fresh.items() if key.startswith(HEADS)}
-    model.load_state_dict(heads | {key: value for key, value in saved["model"].items() if not key.startswith(HEADS)})
+    # Whatever lies beside the student is for training only, and a run that branches off another may add or drop it.
+    heads = {key: saved["model"].get(key, fresh) for key, fresh in model.state_dict().items() if not of_student(key)}
+    model.load_state_dict(heads | {key: value for key, value in saved["model"].items() if of_student(key)})
     teacher.load_state_dict(saved["teacher"])
     optimizer.load_state_dict(saved["optimizer"])
+
+
+def of_student(key: str) -> bool:
+    return key.startswith("student.")

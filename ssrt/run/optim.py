@@ -6,8 +6,8 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from .config import Config
-from .runtime import processes, total
+from ..config import Config
+from ..system.processes import all_sum, processes
 
 
 def rate(step: int, cfg: Config) -> float:
@@ -42,8 +42,8 @@ class Optimizer:
         The choice is made on the device, so the host does not wait for it.
         """
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None], foreach=True)
-        buffers = total(torch.cat(self.buffers)) / processes()  # which also keeps processes identical
-        sound = (norm + total(loss) + buffers.sum()).isfinite()
+        buffers = all_sum(torch.cat(self.buffers)) / processes()  # which also keeps processes identical
+        sound = (norm + all_sum(loss) + buffers.sum()).isfinite()
 
         for group in self.adamw.param_groups:
             group["lr"] = group["peak_lr"] * rate(step, self.cfg)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from . import draw
-from .cap import STAGES, PseudoLabels, View
-from .config import Config
-from .files import atomic
-from .metrics import Scores, table
-from .runtime import processes, total
+from ..cap import STAGES, PseudoLabels, View
+from ..config import Config
+from ..scoring import draw
+from ..scoring.metrics import Scores, table
+from ..system.files import atomic
+from ..system.processes import all_sum, processes
 
 PATIENCE = 5  # non-finite steps in a row that end a run
 
@@ -27,6 +27,7 @@ class Teaching(NamedTuple):
     fake: Tensor
     candidates: View  # its detections, on the fake view if CAP is on
     pseudo: PseudoLabels
+    pyramid: list[Tensor]  # its encoder's maps of the real view
 
 
 def teaching_stats(teaching: Teaching) -> dict[str, Tensor]:
@@ -46,7 +47,7 @@ def teaching_stats(teaching: Teaching) -> dict[str, Tensor]:
     return stats
 
 
-class Report:
+class Log:
     def __init__(self, out: Path | None, cfg: Config, classes: list[str], step: int) -> None:
         """Only the process that is given `out` prints and writes."""
         self.out, self.cfg, self.classes = out, cfg, classes
@@ -95,10 +96,10 @@ class Report:
         if sound.any():
             names = [name for name in window[-1] if name != "sound"]
             mean = {
-                n: (total(torch.stack([s[n] for s in window])[sound].mean(0)) / processes()).tolist() for n in names
+                n: (all_sum(torch.stack([s[n] for s in window])[sound].mean(0)) / processes()).tolist() for n in names
             }
-            row |= {name: value for name, value in mean.items() if name.startswith(("loss", "accuracy"))}
-            row |= self.pseudo_label_row(mean) if "kept" in mean else {}
+            row |= {name: value for name, value in mean.items() if name not in (*STAGES, "quality")}
+            row |= self.pseudo_label_row(mean) if "kept" in mean else {}  # sums, which become rates
         row |= scores.as_json() if scores else {}
         self.rows.append(row)
         if not self.out:
@@ -153,8 +154,8 @@ class Report:
 
     def draw(self, teaching: Teaching | None) -> None:
         if self.out and teaching:
-            draw.teaching_sheet(*teaching, self.classes).save(self.out / "pseudo-labels.jpg", quality=90)
+            draw.teaching_sheet(*teaching[:4], self.classes).save(self.out / "pseudo-labels.jpg", quality=90)
         if self.out and self.rows and find_spec("matplotlib"):
-            from .plots import curves
+            from ..scoring.plots import curves
 
             curves(self.rows, self.out / "curves.png")

@@ -14,9 +14,9 @@ from tqdm import trange
 
 from rtdetr import RTDETR
 
-from .data.cache import Pixels
-from .data.records import Dataset
-from .runtime import has_bfloat16
+from ..data.cache import Pixels
+from ..data.records import Dataset
+from ..system.device import has_bfloat16
 
 
 class Scores(NamedTuple):

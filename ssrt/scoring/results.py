@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .data.records import Dataset, reading
+from ..data.records import Dataset, reading
 from .metrics import xywh
 
 

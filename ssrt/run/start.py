@@ -1,21 +1,19 @@
 """Where a run starts: at its own last checkpoint, at another run's, or at step 0 with pretrained weights."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rtdetr import RTDETR, SPECS, Spec, weights
 
+from ..config import Config
 from . import checkpoint
-from .config import Config
 from .prepare import Data
-from .runtime import processes
 
 
-def find_checkpoint(cfg: Config) -> dict[str, Any] | None:
+def find_checkpoint(out: str, start_from: str) -> dict[str, Any] | None:
     """The checkpoint's contents, with its "file" and whether it is the run's "own"."""
-    own = Path(cfg.out, "last.pt")
-    file = own if own.exists() else cfg.start_from
+    own = Path(out, "last.pt")
+    file = own if own.exists() else start_from
     return checkpoint.load(Path(file)) | {"file": file, "own": file == own} if file else None
 
 
@@ -35,34 +33,26 @@ def new_student(cfg: Config, file: Path | None, data: Data) -> RTDETR:
     return student
 
 
-def saved_student(cfg: Config, saved: dict[str, Any], data: Data) -> RTDETR:
+def saved_student(cfg: Config, saved: dict[str, Any], data: Data, digest: str) -> RTDETR:
     """An empty model for `checkpoint.restore` to fill, if the checkpoint suits this run."""
     about = saved["detector"]
     if (Spec(**about["spec"]), about["classes"]) != (SPECS[cfg.model], data.source.classes):
         raise ValueError(f"{saved['file']} has another --model, or other classes: {', '.join(about['classes'])}")
-    if saved["own"] and saved["data"] != data.digest():
+    if saved["own"] and saved["data"] != digest:
         raise ValueError(
             f"the images, the labels or the number of processes have changed since {saved['file']}: "
             "to go on regardless, --start-from it in a new --out"
         )
+    if saved["step"] > cfg.steps:
+        raise ValueError(f"{saved['file']} is at step {saved['step']}, past this run's end at {cfg.steps}")
     return RTDETR(cfg.model, about["classes"], cfg.shape, about["eps"])
 
 
 def freeze(student: RTDETR, cfg: Config) -> RTDETR:
-    """As in RT-DETR's recipe, a pretrained backbone keeps its stem and its norms."""
+    """A pretrained backbone keeps its stem and its norms. RT-DETR's recipe does so too, except for R18 and R34."""
     if cfg.weights != "none":
         student.backbone.stem.requires_grad_(False)
         student.freeze_norms(student.backbone)
     if cfg.freeze_norms:
         student.freeze_norms(student)
     return student
-
-
-def schedule(cfg: Config, saved: dict[str, Any] | None, images: int) -> Config:
-    """Unless told otherwise, a run that branches off another takes that one as its burn-in."""
-    if saved and cfg.burn_in < 0:
-        cfg = replace(cfg, burn_in=saved["step"])
-    cfg = cfg.scheduled(images, processes())
-    if saved and saved["step"] > cfg.steps:
-        raise ValueError(f"{saved['file']} is at step {saved['step']}, past this run's end at {cfg.steps}")
-    return cfg

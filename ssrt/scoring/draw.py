@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rtdetr.boxes import to_xyxy
 
-from .cap import PseudoLabels, View
-from .data.images import read_image
-from .data.records import Dataset
+from ..cap import PseudoLabels, View
+from ..data.images import read_image
+from ..data.records import Dataset
 
 Colour = tuple[int, ...] | str
 Mark = tuple[Any, str, Colour]  # xyxy in 0..1, caption, colour

@@ -12,14 +12,15 @@ from PIL import Image
 from torch import Tensor
 from tqdm import tqdm, trange
 
-from . import draw, runtime
-from .cli import Parser, plain_errors
-from .config import add_flags, parse_size
-from .cut_model import CUT
-from .data import catalog, index
-from .data.cache import Pixels
-from .data.loader import unique_stems
-from .files import atomic
+from ..config import add_flags, parse_size
+from ..data import catalog, index
+from ..data.cache import Pixels
+from ..data.loader import unique_stems
+from ..scoring import draw
+from ..system.device import has_bfloat16, pick_device
+from ..system.errors import Parser, plain_errors
+from ..system.files import atomic
+from .model import CUT
 
 SETTINGS = ("src", "tgt", "fog", "size", "steps", "crop", "width", "seed")
 
@@ -62,7 +63,7 @@ def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, de
         for part, state in zip(parts, saved["state"], strict=True):
             part.load_state_dict(state)
 
-    autocast = torch.autocast(device.type, torch.bfloat16, enabled=runtime.has_bfloat16(device))
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
     for step in trange(start, args.steps, desc=file.stem, initial=start, total=args.steps):
         rng = np.random.default_rng([args.seed, step])
         torch.manual_seed(rng.integers(2**32))
@@ -113,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--crop must be a multiple of 4 from 32 up, and --steps, --width and --save-every positive")
 
     with plain_errors():
-        size, device = parse_size(args.size), runtime.pick_device(args.device)
+        size, device = parse_size(args.size), pick_device(args.device)
         sources = [catalog.find(name, args.data_root, args.fog) for name in (args.src, args.tgt)]
         data = [index.load(source, "train", labels=False) for source in sources]
         stems, pixels = [unique_stems(d) for d in data], [Pixels(d.paths, size) for d in data]

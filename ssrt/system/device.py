@@ -1,6 +1,5 @@
-"""The hardware: device, precision, compilation and processes. The model knows nothing of these."""
+"""The hardware: device, precision and compilation. The model knows nothing of these."""
 
-import atexit
 import ctypes
 import os
 import platform
@@ -8,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor
 
 
 def pick_device(name: str = "auto", tune: bool = True) -> torch.device:
@@ -52,27 +49,6 @@ def worth_compiling(device: torch.device, steps: int) -> bool:
 
 
 def compiled(function: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
-
-
-def join_processes(device: torch.device) -> None:
-    """Under torchrun, meet the other processes."""
-    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-        atexit.register(dist.destroy_process_group)
-
-
-def processes() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
-
-
-def total(x: Tensor) -> Tensor:
-    """The sum of x over all processes, without gradient. Every process must call it, labels or none."""
-    x = x.detach()
-    if dist.is_initialized():
-        dist.all_reduce(x := x.clone())
-    return x
+    """With `cuda_graphs`, what lies on either side of the visit to the host is captured."""
+    options: dict[str, Any] = {"triton.cudagraphs": cuda_graphs, "graph_partition": True}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)

@@ -1,0 +1,1 @@
+"""Judging detections: metrics, COCO results files, pictures and charts."""

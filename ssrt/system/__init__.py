@@ -1,0 +1,1 @@
+"""What any program needs: the device, other processes, error messages and safe writes."""

@@ -1,0 +1,31 @@
+"""Several processes under torchrun. With one, each function here does the obvious thing."""
+
+import atexit
+import os
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def join_processes(device: torch.device) -> None:
+    """Under torchrun, meet the other processes."""
+    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        atexit.register(dist.destroy_process_group)
+
+
+def processes() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def all_sum(x: Tensor) -> Tensor:
+    """The sum of x over all processes, without gradient. Every process must call it, labels or none."""
+    x = x.detach()
+    if dist.is_initialized():
+        dist.all_reduce(x := x.clone())
+    return x
