@@ -83,6 +83,19 @@ TIMM: Rules = [
     (r"aggregation\.1", "excite"),
 ]
 
+DINOV2: Rules = [  # Transformers' Dinov2Model
+    (r"embeddings\.cls_token", "class_token"),
+    (r"embeddings\.position_embeddings", "positions"),
+    (r"embeddings\.patch_embeddings\.projection", "patches"),
+    (r"encoder\.layer", "blocks"),
+    (r"attention\.attention\.([qkv])[a-z]+", r"attention.\1"),
+    (r"output\.dense", "out"),
+    (r"layer_scale(\d)\.lambda1", r"scale\1"),
+    (r"fc([12])", lambda m: f"layers.{int(m[1]) - 1}"),
+    (r"^layernorm", "norm"),
+    (r"^", "backbone.vit."),
+]
+
 
 def rename(state: State, rules: Rules) -> State:
     renamed: State = {}
@@ -124,6 +137,10 @@ def from_timm(state: State) -> State:
         for name, value in {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1 - 1e-5}.items():
             state[f"{shortcut}norm.{name}"] = torch.full((64,), value)
     return from_official({"backbone." + key: value for key, value in state.items()})
+
+
+def from_dinov2(state: State) -> State:
+    return rename({key: value for key, value in state.items() if key != "embeddings.mask_token"}, DINOV2)
 
 
 def from_ultralytics(state: State) -> State:

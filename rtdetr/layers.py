@@ -84,9 +84,9 @@ class SelfAttention(nn.Module):
         self.heads = heads
         self.q, self.k, self.v, self.out = (nn.Linear(dim, dim) for _ in range(4))
 
-    def forward(self, x: Tensor, position: Tensor, allowed: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, position: Tensor | None = None, allowed: Tensor | None = None) -> Tensor:
         """(B, T, D) -> (B, T, D). The first n rows see what `allowed` (B, 1, n, T) says; the rest, each other."""
-        placed = x + position
+        placed = x if position is None else x + position
         q, k, v = (
             t.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, T, D / heads)
             for t in (self.q(placed), self.k(placed), self.v(x))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import weights
 from .boxes import Targets, to_xyxy
 from .decoder import Decoder, Output
+from .dino import VITS, DinoBackbone
 from .encoder import HybridEncoder
 from .hgnet import HGNETS, hgnet
 from .layers import ConvNorm
@@ -24,8 +25,8 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.stem, stages, self.channels = hgnet(name) if name in HGNETS else resnet(name)
-        self.stages = nn.ModuleList(stages)
+        self.stem, stages, channels = hgnet(name) if name in HGNETS else resnet(name)
+        self.stages, self.channels = nn.ModuleList(stages), channels[1:]
         # Input normalisation belongs to the weights, and is saved with them.
         self.register_buffer("mean", torch.zeros(3))
         self.register_buffer("std", torch.ones(3))
@@ -39,6 +40,10 @@ class Backbone(nn.Module):
         return maps[2:]
 
 
+def make_backbone(name: str) -> Backbone | DinoBackbone:
+    return DinoBackbone(name) if name in VITS else Backbone(name)
+
+
 class RTDETR(nn.Module):
     """`size` (H, W) is the input size that the weights were trained at; any multiple of 32 runs."""
 
@@ -48,8 +53,8 @@ class RTDETR(nn.Module):
         super().__init__()
         self.spec = SPECS[spec] if isinstance(spec, str) else spec
         self.classes, self.size, self.eps = list(classes), (size[0], size[1]), eps
-        self.backbone = Backbone(self.spec.backbone)
-        self.encoder = HybridEncoder(self.backbone.channels[1:], self.spec)
+        self.backbone = make_backbone(self.spec.backbone)
+        self.encoder = HybridEncoder(self.backbone.channels, self.spec)
         self.decoder = Decoder(self.spec, len(classes))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -105,11 +110,17 @@ class RTDETR(nn.Module):
         With `classes`, heads keep the rows of the names that the weights know, and start the rest afresh.
         A file that holds only a backbone needs both `classes` and `spec`.
         """
-        found = weights.read(str(name_or_file))
+        return cls.from_weights(weights.read(str(name_or_file)), classes, spec)
+
+    @classmethod
+    def from_weights(
+        cls, found: weights.Weights, classes: Sequence[str] | None = None, spec: Spec | str | None = None
+    ) -> Self:
+        """`from_pretrained`, for a file that has been read already."""
         spec = SPECS[spec] if isinstance(spec, str) else spec or found.spec
         classes = classes or found.classes
         if spec is None or not classes:
-            raise ValueError(f"{name_or_file} holds only a backbone: give `spec` and `classes` too")
+            raise ValueError(f"{found.name} holds only a backbone: give `spec` and `classes` too")
         model = cls(spec, classes, found.size, found.eps)
         model.load_state_dict(found.fill(model.state_dict(), model.classes))
         return model

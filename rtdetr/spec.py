@@ -30,6 +30,10 @@ SPECS = {
     # Ours: `tiny` learns from photographs on a CPU; `nano` is for the demo and the tests.
     "tiny": Spec("resnet18", 128, 512, 0.5, 1, dim=128, ffn=512, heads=4, layers=3, queries=100, denoising=40),
     "nano": Spec("resnet10", 64, 128, 0.5, 1, dim=64, ffn=128, heads=2, layers=2, queries=30, denoising=12),
+    # Labellers, on a frozen DINOv2: the small one under tiny's encoder and decoder, the others under R50's.
+    "dino-s": Spec("dinov2_small", 128, 512, 0.5, 1, dim=128, ffn=512, heads=4, layers=3, queries=100, denoising=40),
+    "dino-b": Spec("dinov2_base"),
+    "dino-l": Spec("dinov2_large"),
 }
 
 

@@ -28,7 +28,9 @@ IMAGENET = {
     "l": "timm/hgnetv2_b4.ssld_stage2_ft_in1k",
     "x": "timm/hgnetv2_b5.ssld_stage2_ft_in1k",
 }
-FORMAT = 1  # of our own checkpoints
+DINOV2 = {"dino-s": "facebook/dinov2-small", "dino-b": "facebook/dinov2-base", "dino-l": "facebook/dinov2-large"}
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+FORMAT = 2  # of our own checkpoints
 
 # Settings of a Transformers config that change the output but leave no trace in the tensors.
 ASSUMED = {
@@ -222,8 +224,10 @@ def read(name: str) -> Weights:
         return read_official(name, state)
     if "model.enc_score_head.weight" in state:
         return read_transformers(name, state, file)
+    if "embeddings.cls_token" in state:
+        return Weights(name, keys.from_dinov2(state)).normalised(IMAGENET_MEAN, IMAGENET_STD)
     if "layer1.0.conv1.weight" in state or "stages.0.blocks.0.aggregation.0.conv.weight" in state:
         inputs = sidecar(file, "config.json").get("pretrained_cfg", {})
-        mean, std = inputs.get("mean", (0.485, 0.456, 0.406)), inputs.get("std", (0.229, 0.224, 0.225))
+        mean, std = inputs.get("mean", IMAGENET_MEAN), inputs.get("std", IMAGENET_STD)
         return Weights(name, keys.from_timm(state)).normalised(mean, std)
     raise ValueError(f"{name} holds no weights that this library knows")

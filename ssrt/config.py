@@ -35,7 +35,7 @@ class Config:
     src: str = flag("", "labelled data: cityscapes, kitti, sim10k, bdd100k, or a path")
     tgt: str = flag("", "unlabelled data: such a name, foggy, a path, or a folder of images")
     method: str = flag("ssrt", "a preset of the switches below", choices=METHODS)
-    model: str = flag("r50", "the paper's is l; tiny is for CPUs", choices=SPECS)
+    model: str = flag("r50", "the paper's is l; tiny is for CPUs; dino-* are for --teacher", choices=SPECS)
     weights: str = flag("", "coco, imagenet, none, a Hub id or a file (default: the best the model has)")
     size: str = flag("640", "input size, N or HxW, in multiples of 32")
     classes: str = flag("", "select, rename and merge, as in car=car+van,bus (default: the benchmark's, or all)")

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from rtdetr.weights import DINOV2
+
 from ..config import METHODS, Config, parse_size
 from ..data import catalog
 from ..system.device import worth_compiling
@@ -20,8 +22,10 @@ from ..system.processes import processes
 
 Given = dict[str, Any]  # some of Config's fields
 
-# The learning rate, and the backbone's share of it. RT-DETR's own recipe, bar our two small models.
-RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01), "tiny": (4e-4, 0.25), "nano": (2e-3, 1.0)}
+WEIGHTS = {"tiny": "imagenet", "nano": "none", **DINOV2}  # of the models that have none from COCO
+# The learning rate, and the backbone's share of it: RT-DETR's own recipe, then our small models'.
+RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01)}
+RATES |= {"tiny": (4e-4, 0.25), "nano": (2e-3, 1.0), "dino-s": (4e-4, 0.0)}
 PATHS = {"src", "tgt", "src_fake", "tgt_fake", "data_root"}
 # These do not change what is learnt, so a resumed run may set them anew.
 RUNTIME = {"out", "resume", "device", "compile", "cuda_graphs", "save_every", "eval_every", "log_every", "data_root"}
@@ -77,7 +81,7 @@ def configure(**given: Any) -> Config:
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     cfg = Config(**METHODS[given.get("method", Config.method)] | given)
     check(cfg)
-    weights = cfg.weights or {"tiny": "imagenet", "nano": "none"}.get(cfg.model, "coco")
+    weights = cfg.weights or WEIGHTS.get(cfg.model, "coco")
     lr, share = RATES.get(cfg.model, (1e-4, 0.1))
     lr = cfg.lr or lr
     cfg = replace(

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rtdetr import RTDETR, SPECS, Spec, weights
+from rtdetr.model import Backbone
 
 from ..config import Config
 from . import checkpoint
@@ -50,7 +51,7 @@ def saved_student(cfg: Config, saved: dict[str, Any], data: Data, digest: str) -
 
 def freeze(student: RTDETR, cfg: Config) -> RTDETR:
     """A pretrained backbone keeps its stem and its norms. RT-DETR's recipe does so too, except for R18 and R34."""
-    if cfg.weights != "none":
+    if cfg.weights != "none" and isinstance(student.backbone, Backbone):  # a DINOv2 is frozen whole
         student.backbone.stem.requires_grad_(False)
         student.freeze_norms(student.backbone)
     if cfg.freeze_norms:
