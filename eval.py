@@ -3,27 +3,25 @@
 python eval.py runs/cityscapes-foggy-ssrt/last.pt --data foggy
 """
 
-import json
 from pathlib import Path
 
 import numpy as np
 
-from rtdetr import RTDETR
-from rtdetr.weights import load_file
+from rtdetr import RTDETR, weights
 from ssrt.config import add_flags, parse_size
-from ssrt.data import catalog, index
+from ssrt.data import account, catalog, index
 from ssrt.data.cache import Pixels
 from ssrt.data.records import key, parse_classes, relabelling, scorable
 from ssrt.predict import load_model
 from ssrt.scoring import draw, metrics, results
+from ssrt.system.console import say
 from ssrt.system.device import pick_device
 from ssrt.system.errors import Parser, plain_errors
+from ssrt.system.files import check_outputs, write_json
 
 
 def trained_classes(checkpoint: str, model: RTDETR, flag: str) -> dict[str, list[str]]:
-    """The model's classes, with the renaming and merging that it was trained with, unless --classes says otherwise."""
-    if not flag and checkpoint.endswith(".pt"):
-        flag = load_file(Path(checkpoint)).get("config", {}).get("classes", "")
+    """The model's classes, renamed and merged as `flag` says."""
     groups = parse_classes(flag, model.classes)
     if unknown := [name for name in groups if key(name) not in map(key, model.classes)]:
         raise ValueError(f"{checkpoint} has no class {unknown[0]!r}, only {', '.join(model.classes)}")
@@ -57,36 +55,44 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--results and --worst take one checkpoint")
 
     with plain_errors():
-        for file in filter(None, (args.json, args.results, args.curves, args.worst)):
-            file.parent.mkdir(parents=True, exist_ok=True)
+        outputs = args.json, args.results, args.curves, args.worst
+        check_outputs(outputs, inputs=[*args.checkpoints, args.detections, args.data])
         if args.curves:
             from ssrt.scoring.plots import precision_recall
-        source = catalog.find(args.data, args.data_root, args.fog)
-        models = {name: load_model(name, pick_device(args.device)) for name in args.checkpoints}
+        source, device = catalog.find(args.data, args.data_root, args.fog), pick_device(args.device)
+        files = {name: weights.read(name) for name in args.checkpoints}
         everything, rows = index.load(source, args.split), {}
         if args.detections:
             groups = parse_classes(args.classes or catalog.usual_classes(args.data), everything.classes)
             data = scorable(everything, groups)
+            say(account.describe("scored on", data))
             found = regroup(results.read(args.detections, everything), everything.classes, groups)
             rows[str(args.detections)] = metrics.score(found, data)
-        for name, model in models.items():
-            groups = trained_classes(name, model, args.classes)
+        said: set[str] = set()
+        for name, file in files.items():
+            model = load_model(file, device)
+            groups = trained_classes(name, model, args.classes or file.config.get("classes", ""))  # or as it trained
             data = scorable(everything, groups)
+            for text in (account.describe("scored on", data), account.too_crowded(data, model.spec.queries)):
+                if text and text not in said:
+                    said.add(text)
+                    say(text)
             pixels = Pixels(data.paths, parse_size(args.size) if args.size else model.size)
             found = regroup(metrics.detect_all(model, pixels, data, not args.float32), model.classes, groups)
             rows[name] = metrics.score(found, data)
 
-        print(f"{data.name}, {len(data):,} images\n{metrics.table(rows)}")
+        say(metrics.table(rows))
         last = [*rows.values()][-1]
         if args.json:
-            scores = {name: row.as_json() for name, row in rows.items()} if len(rows) > 1 else last.as_json()
-            args.json.write_text(json.dumps(scores, indent=1))
+            write_json(
+                args.json, {name: row.as_json() for name, row in rows.items()} if len(rows) > 1 else last.as_json()
+            )
         if args.results:
             results.write(args.results, found, data)
         if args.curves:
             precision_recall(rows, args.curves)
         if args.worst:
-            draw.worst_sheet(data, found, last.errors).save(args.worst)
+            draw.save(draw.worst_sheet(data, found, last.errors), args.worst)
 
 
 if __name__ == "__main__":

@@ -18,43 +18,45 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rtdetr import RTDETR, Output, Targets
 from rtdetr.assign import assign, matching_cost
+from rtdetr.boxes import iou_giou
 from rtdetr.loss import detection_loss
 from ssrt.aqt import AQT
-from ssrt.branches import Branch, labelled, per_box, stack, unlabelled
-from ssrt.cap import CAP, PseudoLabels, View
+from ssrt.branches import Branch, labelled, stack, unlabelled
 from ssrt.config import Config
 from ssrt.data.loader import Batch
 from ssrt.dense import DenseHead
 from ssrt.ema import EMA, momentum
 from ssrt.matcher import domain_aware_cost
-from ssrt.mic import confident_labels
 from ssrt.prototypes import Prototypes
-from ssrt.run.folder import Run
-from ssrt.run.log import Teaching, teaching_stats
+from ssrt.run.log import teaching_stats
 from ssrt.run.optim import Optimizer
+from ssrt.run.run import Run
 from ssrt.system.device import compiled, has_bfloat16
 from ssrt.system.errors import plain_errors
 from ssrt.system.processes import all_sum, processes
-from ssrt.views import Pair, disturb, make_views, student_view
+from ssrt.teacher import Teaching, Tutor
+from ssrt.views import disturb, like_source, make_views
 
 Stats = dict[str, Tensor]  # named values, each of which the run logs
 Step = Callable[[Batch, int], tuple[Stats, Teaching | None]]
 
 
 class SSRT(nn.Module):
-    def __init__(self, cfg: Config, student: RTDETR, counts: Tensor) -> None:
+    def __init__(self, cfg: Config, student: RTDETR, counts: Tensor, images: int) -> None:
+        """`counts` (K,) are the boxes of each class in the source's `images`."""
         super().__init__()
         spec, K = student.spec, len(counts)
         self.cfg, self.student, self.ema = cfg, student, EMA(student)
         self.prototypes = Prototypes(K, spec.dim, cfg.beta, cfg.tau_src)
-        self.cap = CAP(counts, cfg.tau_cls, cfg.tau_box, cfg.tau_proto, cfg.tau_q, cfg.kappa, cfg.temperature)
+        self.tutor = Tutor(cfg, counts, images)
         self.aqt = AQT(spec.encoder_dim, spec.dim, 2, spec.layers, cfg.aqt_weights, cfg.aqt_gamma) if cfg.aqt else None
         self.dense = DenseHead(spec.encoder_dim, K, mal=cfg.mal) if cfg.dense else None
         self.to(student.backbone.mean.device).train()
 
     def forward(self, batch: Batch, t: Tensor) -> tuple[Tensor, Stats, Teaching | None]:
         """The loss of one step. `t` runs from 0 to 1 over the adaptation."""
-        cfg, teaching, stats = self.cfg, None, {}
+        cfg, teaching = self.cfg, None
+        stats: Stats = {}
 
         # 1. Views. A branch is images, what to find in them, and their weight. The burn-in has only the first.
         source, target, truth = make_views(batch, cfg)
@@ -62,13 +64,16 @@ class SSRT(nn.Module):
         if batch.adapting and cfg.fake:
             branches["fake"] = labelled(disturb(source.fake, cfg), truth)
 
-        # 2. The teacher labels the target (§3.4-3.5).
-        if batch.adapting and cfg.self_train:
-            teaching = self.teach(target, slots=truth.mask.shape[1])
-            branches["target"] = self.lesson(teaching, slots=truth.mask.shape[1])
-            stats |= teaching_stats(teaching)
+        # 2. The teacher labels the target (§3.4-3.5), unless a fixed labeller has done so already.
+        if batch.pseudo:
+            teaching = self.tutor.recall(target, batch.pseudo)
+        elif batch.adapting and cfg.self_train:
+            teaching = self.tutor.label(self.ema.teacher, target, self.prototypes, slots=truth.labels.mask.shape[1])
+        if teaching:
+            branches["target"] = self.tutor.lesson(teaching)
+            stats |= teaching_stats(teaching, len(self.student.classes)) | {"trust": self.tutor.trust()}
         if batch.adapting and cfg.aqt:
-            branches["unlabelled"] = unlabelled(target.real, like=truth)
+            branches["unlabelled"] = unlabelled(like_source(target.real, cfg), like=branches["source"])
 
         # 3. The student sees all branches as one batch, so BatchNorm learns one set of statistics for both domains.
         seen, rows = stack(branches)
@@ -82,7 +87,7 @@ class SSRT(nn.Module):
         match = assign(cost, seen.labels.mask)  # (L, images, M); the step's one visit to the host
 
         # 5. The objective (§3.6), then the heads that only training has.
-        per_image = seen.weight * detection_loss(out, seen.labels, match, cfg.mal)
+        per_image = seen.weight * detection_loss(out, seen.labels, match, cfg.mal, seen.doubts, seen.box_weight)
         terms = {name: per_image[rows[name]].sum() for name in rows if name != "unlabelled"}
         if "fake" in terms:
             gap = terms["source"] - terms["fake"]
@@ -94,43 +99,17 @@ class SSRT(nn.Module):
         loss = torch.stack(list(terms.values())).sum()
 
         # 6. The prototypes (§3.4) follow the last layer's queries that were matched to true source boxes.
-        matched = match[-1, rows["source"]]  # (B, M)
-        image = torch.arange(len(matched), device=matched.device)[:, None]
-        query = matched.clamp(min=0)
-        confidence = out.logits[image, query, truth.labels].sigmoid()
-        self.prototypes.update(out.queries[-1, image, query], truth.labels, confidence, matched >= 0, all_sum)
+        self.follow_source(out, match[-1, rows["source"]], seen.take(rows["source"]).labels)
 
         stats |= {f"loss_{name}": term for name, term in terms.items()} | {"loss": loss}
         return loss, {name: value.detach().float() for name, value in stats.items()}, teaching
-
-    @torch.no_grad()
-    def teach(self, target: Pair, slots: int) -> Teaching:
-        """With CAP the teacher sees both views; without it, the real one serves twice."""
-        B, teacher = len(target.real), self.ema.teacher
-        _, pyramid = teacher.encode(torch.cat(target) if self.cfg.cap else target.real)
-        out = teacher.decoder(pyramid)
-        real = View(out.logits[:B], out.boxes[:B], out.queries[-1, :B])
-        fake = View(out.logits[-B:], out.boxes[-B:], out.queries[-1, -B:])
-        if self.cfg.cap:
-            pseudo = self.cap(real, fake, self.prototypes.vectors, slots, self.prototypes.level)
-        else:
-            boxes, labels, mask = confident_labels(real.logits, real.boxes, self.cfg.threshold, slots)
-            pseudo = PseudoLabels(boxes, labels, mask, quality=mask.any(1).float())
-        return Teaching(target.real, target.fake, fake, pseudo, [x[:B] for x in pyramid])
-
-    def lesson(self, teaching: Teaching, slots: int) -> Branch:
-        """The target's branch (§3.5). An image without pseudo-labels has q̄ = 0: it is unknown, not background."""
-        pseudo = teaching.pseudo
-        images, labels = student_view(teaching.real, Targets(*pseudo[:3]).padded(slots), self.cfg)
-        quality = pseudo.quality * labels.mask.any(1)  # all may have left the student's frame
-        return Branch(images, labels, self.cfg.lam * quality * per_box(labels))
 
     @torch.no_grad()
     def add_dam(self, cost: Tensor, out: Output, seen: Branch, rows: slice, teaching: Teaching, t: Tensor) -> Tensor:
         """Adds DAM's term to these rows of `cost`. Returns how many labels it gives another cheapest query."""
         cfg, teacher = self.cfg, self.ema.teacher
         # DAM compares queries, so the teacher decodes the student's tokens, which lie in the student's frame.
-        pyramid = teacher.encode(seen.images[rows])[1] if cfg.weak_strong else teaching.pyramid
+        pyramid = teacher.encode(seen.images[rows])[1] if cfg.reframes else teaching.pyramid
         aligned = teacher.decoder(pyramid, selected=out.selected[rows]).queries
         standard, mask = cost[1:, rows], seen.labels.mask[rows]  # not layer 0, the encoder head
         aware = domain_aware_cost(standard, mask, out.queries[:, rows], aligned, t, cfg.rho, cfg.dam_scale, all_sum)
@@ -138,16 +117,27 @@ class SSRT(nn.Module):
         cost[1:, rows] = aware
         return changed.sum() / len(aware)
 
+    @torch.no_grad()
+    def follow_source(self, out: Output, matched: Tensor, truth: Targets) -> None:
+        """`matched` (B, M) is each true box's query. The source is the batch's first B images."""
+        B, mask, query = len(matched), matched >= 0, matched.clamp(min=0)
+        image = torch.arange(B, device=query.device)[:, None]
+        confidence = out.logits[image, query, truth.labels].sigmoid()
+        self.prototypes.update(out.queries[-1, image, query], truth.labels, confidence, mask, all_sum)
+        iou, _ = iou_giou(out.boxes[image, query], truth.boxes)
+        self.tutor.trust.update(out.logits[:B], query, truth.labels, iou, mask, all_sum)
+
     def dense_loss(self, pyramid: list[Tensor], seen: Branch, rows: dict[str, slice]) -> Tensor:
-        """On true labels alone, or the head would learn all that the teacher missed as background."""
-        assert self.dense
-        true = slice(rows.get("fake", rows["source"]).stop)
-        per_image = self.dense([x[true] for x in pyramid], Targets(*(x[true] for x in seen.labels)))
-        return (seen.weight[true] * per_image).sum()
+        """Only on the branches whose boxes come from elsewhere: the source's, and a fixed labeller's."""
+        assert self.dense is not None
+        names = ("source", "fake", "target") if self.cfg.teacher else ("source", "fake")
+        first = slice(max(rows[name].stop for name in names if name in rows))
+        known = seen.take(first)
+        return (known.weight * self.dense([x[first] for x in pyramid], known.labels, known.doubts)).sum()
 
     def aqt_loss(self, stages: list[list[Tensor]], out: Output, rows: dict[str, slice], stats: Stats) -> Tensor:
         """Source against target. Adds the discriminators' accuracies to `stats`."""
-        assert self.aqt
+        assert self.aqt is not None
         source, target = rows["source"], rows["unlabelled"]
         stages = [[torch.cat([x[source], x[target]]) for x in maps] for maps in stages]
         queries = torch.cat([out.queries[:, source], out.queries[:, target]], 1)
@@ -186,7 +176,7 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
 
 def main(argv: list[str] | None = None) -> None:
     with plain_errors(), Run(argv) as run:
-        model = SSRT(run.cfg, run.student, run.counts)
+        model = SSRT(run.cfg, run.student, run.counts, run.images)
         optimizer = Optimizer(model, run.cfg)
         run.restore(model, model.ema.teacher, optimizer)
         step = make_step(model, optimizer)

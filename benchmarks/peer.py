@@ -32,6 +32,10 @@ def as_batch(images: Tensor, targets: Targets) -> dict[str, Tensor]:
     }
 
 
+def padded(targets: Targets, slots: int) -> Targets:
+    return Targets(*(torch.cat([x, x.new_zeros(len(x), slots - x.shape[1], *x.shape[2:])], 1) for x in targets))
+
+
 def training_step(
     model: Any, device: torch.device, tuned: bool, frozen: bool, compile: bool
 ) -> Callable[[Batch], object]:
@@ -67,7 +71,7 @@ def training_step(
             (x.permute(0, 3, 1, 2) / 255).contiguous(memory_format=layout)
             for x in (batch.source, batch.source if batch.target is None else batch.target)
         )
-        branches = [(source, batch.truth)]
+        branches = [(source, batch.truth.labels)]
         with autocast:
             if batch.target is not None:
                 views = [target, 1 - target]
@@ -78,8 +82,8 @@ def training_step(
                 best = scores.topk(18).indices
                 pseudo = Targets(boxes[-1, : len(target)].float(), labels, labels >= 0).take(best)
                 branches += [
-                    (1 - source, batch.truth),
-                    (target, Targets(*pseudo, best >= 0).padded(batch.truth.mask.shape[1])),
+                    (1 - source, batch.truth.labels),
+                    (target, padded(Targets(*pseudo, best >= 0), batch.truth.labels.mask.shape[1])),
                 ]
             if tuned:
                 images, targets = zip(*branches, strict=True)

@@ -25,8 +25,8 @@ from benchmarks.train_step import calibrated
 from rtdetr import RTDETR
 from ssrt.data.cityscapes import CLASSES
 from ssrt.export import to_safetensors
-from ssrt.run.folder import Run
 from ssrt.run.optim import Optimizer
+from ssrt.run.run import Run
 from train import SSRT, make_step
 
 
@@ -118,7 +118,7 @@ def epoch(folder: Path, model: str, size: str, weights: Path) -> None:
         )
 
     with Run([*flags, "--epochs", "1", "--compile" if gpu else "--no-compile", "--out", str(folder / "run")]) as run:
-        learner = SSRT(run.cfg, run.student, run.counts)
+        learner = SSRT(run.cfg, run.student, run.counts, run.images)
         optimizer = Optimizer(learner, run.cfg)
         run.restore(learner, learner.ema.teacher, optimizer)
         step, (_, first) = make_step(learner, optimizer), next(run.batches())

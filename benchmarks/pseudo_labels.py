@@ -8,6 +8,7 @@ A label is right if it is the first to overlap a true box of its class at IoU 0.
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +20,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from rtdetr import RTDETR
 from rtdetr.boxes import to_xyxy
 from ssrt.cap import CAP, STAGES, View
+from ssrt.config import Config
 from ssrt.data.cache import Pixels
 from ssrt.data.records import Dataset
 from ssrt.mic import confident_labels
+from ssrt.quota import Quota
 from ssrt.run import checkpoint, prepare
 from ssrt.run.settings import configure
 from ssrt.scoring import draw
@@ -43,7 +46,9 @@ def judge(boxes: Tensor, labels: Tensor, mask: Tensor, data: Dataset) -> str:
             right += bool(free)
             wrong += not free and not ignore[hits].any()
     precision, recall = 100 * right / max(1, right + wrong), 100 * right / data.counts.sum()
-    return f"{mask.sum() / len(data):.2f} | {precision:.0f} | {recall:.0f}"
+    counts = labels[mask].bincount(minlength=len(data.classes)) / len(data)
+    side = boxes[mask][:, 2:].prod(1).sqrt().median()
+    return f"{', '.join(f'{count:.2f}' for count in counts)} | {precision:.0f} | {recall:.0f} | {side:.2f}"
 
 
 @torch.no_grad()
@@ -54,7 +59,7 @@ def main() -> None:
     args = parser.parse_args()
     saved, device = checkpoint.load(args.checkpoint), pick_device()
     cfg, teacher = configure(**saved["config"]), RTDETR.from_pretrained(args.checkpoint).fuse().to(device)
-    source, _, val = prepare.load_data(cfg, *prepare.find_data(cfg))
+    source, _, val, _ = prepare.load_data(cfg, *prepare.find_data(cfg))
     assert val is not None, "the run's target has no labelled val split"
     sources, targets = Pixels(source.paths, cfg.shape), Pixels(val.paths, cfg.shape)
 
@@ -71,19 +76,23 @@ def main() -> None:
     prototypes, level = saved["model"]["prototypes.vectors"], saved["model"]["prototypes.level"]
     counts, Q = torch.from_numpy(source.counts), real.logits.shape[1]
 
-    print(f"level {level:.2f}\n\n| Rule | Labels an image | Precision (%) | Recall (%) |\n|---|---|---|---|")
-    for threshold, iou in [(0.3, 0.7), (0.4, 0.7), (0.5, 0.7), (0.5, 1), (0.6, 0.7), (0.8, 0.7)]:
+    def quota(share: float) -> Quota:
+        return Quota(share * counts / len(source))
+
+    sides = np.sqrt(((val.boxes[:, 2:] - val.boxes[:, :2]) / val.sizes[val.image]).prod(1))[~val.ignore]
+    print(f"| Rule | Labels an image: {', '.join(val.classes)} | Precision (%) | Recall (%) | Median side |")
+    print("|---" * 5 + "|")
+    print(f"| the truth | {', '.join(f'{n / len(val):.2f}' for n in val.counts)} | | | {np.median(sides):.2f} |")
+    for threshold, iou in [(0.3, 0.7), (0.3, 1), (0.5, 0.7), (0.8, 0.7)]:
         rule = f"score ≥ {threshold}" + ", keeping duplicates" * (iou == 1)
         print(f"| {rule} | {judge(*confident_labels(real.logits, real.boxes, threshold, Q, iou), val)} |")
-    changes: list[dict] = [{}, *({"tau_q": q} for q in (0.2, 0.25, 0.35, 0.7)), {"duplicate_iou": 0.999}]
-    changes += [{"tau_cls": tau} for tau in ((0.6, 0.5), (1.0, 0.9))] + [{"tau_box": (0.85, 0.8)}]
-    for change in changes:
-        pseudo = CAP(counts, **change)(real, fake, prototypes, Q, level)
-        rule = ", ".join(f"{name} {value}" for name, value in change.items()) or "defaults"
+    rules: dict[str, Any] = {f"τ_q {q}": q for q in (0.3, 0.7)} | {f"quota {s}": quota(s) for s in (0.35, 0.7, 1)}
+    for rule, tau_q in rules.items():
+        pseudo = CAP(counts, tau_q=tau_q)(real, fake, prototypes, Q, level)
         print(f"| CAP, {rule} | {judge(pseudo.boxes, pseudo.labels, pseudo.mask, val)} |")
 
     if args.figure:  # the image on which the most stages have something to do
-        pseudo = CAP(counts)(real, fake, prototypes, Q, level)
+        pseudo = CAP(counts, tau_q=quota(Config.quota))(real, fake, prototypes, Q, level)
         i = max(range(len(val)), key=lambda i: (len(pseudo.passed[i].unique()), pseudo.mask[i].sum()))
         tiles = []
         for stage, name in enumerate(STAGES):

@@ -25,8 +25,8 @@ from torch.utils.flop_counter import FlopCounterMode
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from benchmarks import peer
-from rtdetr import RTDETR, Targets
-from ssrt.data.loader import Batch
+from rtdetr import RTDETR, Doubts, Targets
+from ssrt.data.loader import Annotations, Batch
 from ssrt.run.optim import Optimizer
 from ssrt.run.settings import configure
 from ssrt.run.start import freeze
@@ -53,7 +53,10 @@ def random_batch(number: int, size: int, adapting: bool, device: torch.device) -
     )
     boxes = torch.cat([0.2 + 0.6 * torch.rand(size, SLOTS, 2), 0.02 + 0.2 * torch.rand(size, SLOTS, 2)], -1)
     targets = boxes, torch.randint(8, (size, SLOTS)), torch.arange(SLOTS) < torch.randint(6, 31, (size, 1))
-    return Batch(source, Targets(*(t.to(device) for t in targets)), target if adapting else None, adapting)
+    labels = Targets(*(t.to(device) for t in targets))
+    none = torch.zeros_like(labels.mask[:, :4])
+    truth = Annotations(labels, Doubts(labels.boxes[:, :4], labels.labels[:, :4], none.float(), none))
+    return Batch(source, truth, target if adapting else None, adapting)
 
 
 def calibrated(model: Any, device: torch.device) -> Any:
@@ -89,11 +92,12 @@ def contender(task: str, name: str, device: torch.device, args: argparse.Namespa
         "tau_cls": (0, 0),
         "tau_box": (0, 0),
         "tau_q": 0,
+        "weak_strong": False,  # the peer has no second view for DAM to encode
         "compile": args.compile,
         "cuda_graphs": args.cuda_graphs,
     }
     cfg = configure(model="l", batch_size=TASKS[task][0], steps=1000, burn_in=0, **settings)
-    learner = SSRT(cfg, freeze(model, cfg), torch.arange(1, 9) * 100)
+    learner = SSRT(cfg, freeze(model, cfg), torch.arange(1, 9) * 100, images=200)
     step = make_step(learner, Optimizer(learner, cfg))
     return lambda batch: step(batch, 100)[0]
 

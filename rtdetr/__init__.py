@@ -7,7 +7,8 @@ Boxes are (cx, cy, w, h) in 0..1 unless their name says otherwise.
 
 from .boxes import Targets
 from .decoder import Output
+from .doubts import Doubts
 from .model import RTDETR
 from .spec import SPECS, Spec
 
-__all__ = ["RTDETR", "SPECS", "Output", "Spec", "Targets"]
+__all__ = ["RTDETR", "SPECS", "Doubts", "Output", "Spec", "Targets"]

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -17,12 +16,6 @@ class Targets(NamedTuple):
     def take(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """(B, n) slot numbers -> their boxes (B, n, 4) and labels (B, n)."""
         return self.boxes.take_along_dim(slots[..., None], 1), self.labels.gather(1, slots)
-
-    def padded(self, slots: int) -> "Targets":
-        extra = slots - self.mask.shape[1]
-        return Targets(
-            F.pad(self.boxes, (0, 0, 0, extra)), F.pad(self.labels, (0, extra)), F.pad(self.mask, (0, extra))
-        )
 
 
 def to_xyxy(cxcywh: Tensor) -> Tensor:

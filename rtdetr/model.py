@@ -124,3 +124,18 @@ class RTDETR(nn.Module):
         model = cls(spec, classes, found.size, found.eps)
         model.load_state_dict(found.fill(model.state_dict(), model.classes))
         return model
+
+
+def model_name(found: weights.Weights) -> str:
+    """The size that these weights are for."""
+    for name, spec in SPECS.items():
+        if found.spec:
+            fits = spec.backbone == found.spec.backbone
+        else:  # a backbone alone
+            with torch.device("meta"):
+                ours = make_backbone(spec.backbone).state_dict(prefix="backbone.")
+            shapes = {key: value.shape for key, value in ours.items() if value.is_floating_point()}
+            fits = shapes == {key: value.shape for key, value in found.state.items()}
+        if fits:
+            return name
+    raise ValueError(f"{found.name} does not fit any of the sizes {', '.join(SPECS)}")

@@ -56,22 +56,27 @@ class Weights:
     classes: list[str] = field(default_factory=list)
     size: tuple[int, int] = (640, 640)
     eps: float = 1e-5
+    config: dict[str, Any] = field(default_factory=dict)  # of the run that wrote it, if it is our checkpoint
 
     def normalised(self, mean: Any = (0, 0, 0), std: Any = (1, 1, 1)) -> "Weights":
         self.state |= {"backbone.mean": torch.tensor(mean).float(), "backbone.std": torch.tensor(std).float()}
         return self
 
-    def fill(self, fresh: State, classes: list[str]) -> State:
-        """`fresh` with every tensor replaced by the file's. Class rows are matched by name."""
+    def rows(self, classes: list[str]) -> dict[int, int]:
+        """For each of `classes` that the file knows by name, its row there."""
         rows = {COCO_SPELLING.get(name.casefold(), name.casefold()): i for i, name in enumerate(self.classes)}
         rows |= {name.casefold(): i for i, name in enumerate(self.classes)}
+        found = (rows.get(name, rows.get(COCO_SPELLING.get(name, name))) for name in map(str.casefold, classes))
+        return {i: row for i, row in enumerate(found) if row is not None}
+
+    def fill(self, fresh: State, classes: list[str]) -> State:
+        """`fresh` with every tensor replaced by the file's. Class rows are matched by name."""
         state = dict(self.state)
         for key in state.keys() & fresh.keys():
             if re.search("class_heads|label_embedding", key) and state[key].shape[1:] == fresh[key].shape[1:]:
                 known, state[key] = state[key], fresh[key].clone()
-                for i, name in enumerate(map(str.casefold, classes)):
-                    if (row := rows.get(name, rows.get(COCO_SPELLING.get(name, name)))) is not None:
-                        state[key][i] = known[row]
+                for i, row in self.rows(classes).items():
+                    state[key][i] = known[row]
         wanted = {k for k in fresh if (self.spec or k.startswith("backbone.")) and not re.search(keys.DERIVED, k)}
         problems = {
             "missing": wanted - state.keys(),
@@ -153,13 +158,17 @@ def sidecar(file: Path, name: str) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.exists() else {}
 
 
-def read_official(name: str, state: State) -> Weights:
+def coco_classes() -> list[str]:
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
+    return [c for c in FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:] if c != "N/A"]
+
+
+def read_official(name: str, state: State) -> Weights:
     if "_dsp" in Path(name).name:
         raise ValueError(f"{name} was trained with discrete sampling, which this detector does not have")
     state = keys.from_official(state)
-    classes = [c for c in FasterRCNN_ResNet50_FPN_Weights.DEFAULT.meta["categories"][1:] if c != "N/A"]
+    classes = coco_classes()
     if (count := len(state.get("decoder.class_heads.0.bias", classes))) != len(classes):
         classes = [f"class {i}" for i in range(count)]  # fine-tuned, and such a file does not keep names
     return Weights(name, state, guess_spec(state, name), classes).normalised()
@@ -193,6 +202,8 @@ def read_ultralytics(name: str, model: Any) -> Weights:
         eps = module.eps if "running_var" in tensors else eps
     state = keys.from_ultralytics(state)
     classes = [str(model.names[i]) for i in range(len(model.names))]
+    if classes == [str(i) for i in range(80)]:  # its COCO files from before March 2024
+        classes = coco_classes()
     return Weights(name, state, guess_spec(state, name), classes, eps=eps).normalised()
 
 
@@ -214,7 +225,8 @@ def read(name: str) -> Weights:
     if "format" in saved and "detector" in saved:
         check_format(saved, name)
         about = saved["detector"]
-        return Weights(name, saved["teacher"], Spec(**about["spec"]), about["classes"], about["size"], about["eps"])
+        spec, config = Spec(**about["spec"]), saved.get("config", {})
+        return Weights(name, saved["teacher"], spec, about["classes"], about["size"], about["eps"], config)
 
     state: Any = saved.get("ema") or saved.get("model") or saved
     if isinstance(state, Inert):

@@ -13,7 +13,8 @@ reversed, so the detector learns to hide what the discriminator learns to find.
     pixel      no query: each position of the first stage is judged on its own
 
 The detector never reads these queries, so they are computed afterwards and are gone at inference.
-Shapes: B images, Q queries, C encoder channels, D decoder channels.
+Shapes: B images, Q queries, C encoder channels, D decoder channels. Give both domains the same
+augmentation, or the discriminators will find that instead.
 
 >>> aqt = AQT(encoder_dim=16, decoder_dim=8, stages=1, layers=2)
 >>> maps, queries = [[torch.randn(2, 16, 4, 6)]], torch.randn(2, 2, 5, 8)
@@ -75,6 +76,8 @@ class AQT(nn.Module):
     def forward(self, stages: list[list[Tensor]], queries: Tensor, domain: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """Each stage's maps (B, C, H, W), queries (layers, B, Q, D), domain (B,) -> loss, accuracy of each kind."""
         B = len(domain)
+        if (len(stages), len(queries), queries.shape[1]) != (len(self.space), len(self.instance), B):
+            raise ValueError(f"expected {len(self.space)} stages, and queries ({len(self.instance)}, {B}, Q, D)")
         stages = [[reverse_gradient(x) for x in maps] for maps in stages]
         positions = [torch.cat([x.flatten(2) for x in maps], 2).transpose(1, 2) for maps in stages]  # (B, N, C)
         # Levels join the batch: (B * levels, C, 16 * 16).

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rtdetr.boxes import Targets, area, to_cxcywh, to_xyxy
+from rtdetr.boxes import area, to_cxcywh, to_xyxy
 
 
 def uniform(low: float, high: float, like: Tensor, channels: int = 1) -> Tensor:
@@ -32,12 +32,12 @@ def warp(images: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return F.grid_sample(images, grid, align_corners=False)
 
 
-def warp_targets(targets: Targets, scale: Tensor, shift: Tensor) -> Targets:
-    """A box that is left with under 30% of itself in view becomes padding."""
-    centre, size = targets.boxes.chunk(2, -1)
+def warp_boxes(boxes: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
+    """(B, n, 4) -> what stays in view of each box (B, n, 4), and whether that is over 30% of it (B, n)."""
+    centre, size = boxes.chunk(2, -1)
     centre, size = ((2 * centre - 1) * scale[:, None] + shift[:, None] + 1) / 2, size * scale[:, None].abs()
     visible = to_cxcywh(to_xyxy(torch.cat([centre, size], -1)).clamp(0, 1))
-    return Targets(visible, targets.labels, targets.mask & (area(visible[..., 2:]) > 0.3 * area(size)))
+    return visible, area(visible[..., 2:]) > 0.3 * area(size)
 
 
 def sometimes(chance: float, changed: Tensor, images: Tensor) -> Tensor:
@@ -60,9 +60,8 @@ def strong(images: Tensor) -> Tensor:
     return (x + torch.randn_like(x[:, :1]) * uniform(-0.04, 0.04, x).clamp(min=0)).clamp(0, 1)
 
 
-def reframe(images: Tensor, targets: Targets) -> tuple[Tensor, Targets]:
-    """`draw_geometry`'s flip, zoom and shift, with a stretch and a further shift. The boxes follow."""
+def draw_wider_geometry(images: Tensor) -> tuple[Tensor, Tensor]:
+    """`draw_geometry`'s flip, zoom and shift, with a stretch and a further shift."""
     scale, shift = draw_geometry(images)
     stretch = uniform(-0.2, 0.2, images).exp().flatten(1)  # (B, 1): wider by this, and lower by as much
-    geometry = scale * torch.cat([stretch, 1 / stretch], 1), shift + uniform(-0.3, 0.3, images, 2).flatten(1)
-    return warp(images, *geometry), warp_targets(targets, *geometry)
+    return scale * torch.cat([stretch, 1 / stretch], 1), shift + uniform(-0.3, 0.3, images, 2).flatten(1)

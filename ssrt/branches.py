@@ -3,37 +3,48 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from rtdetr import Targets
+from rtdetr import Doubts, Targets
 
+from .data.loader import Annotations
 from .system.processes import all_sum, processes
 
 
 class Branch(NamedTuple):
     images: Tensor  # (B, 3, H, W)
     labels: Targets
+    doubts: Doubts
     weight: Tensor  # (B,): of each image's detection loss
+    box_weight: Tensor  # (B,): of its box loss and its denoising, within that
+
+    def take(self, rows: slice) -> "Branch":
+        return tree_map(lambda x: x[rows], self)
 
 
-def per_box(labels: Targets) -> Tensor:
-    """(B,): as in RT-DETR, one over the branch's number of boxes, which is averaged over the processes."""
-    boxes = all_sum(labels.mask.sum()).clamp(min=1) / processes()
-    return (1 / boxes).expand(len(labels.mask))
+def labelled(images: Tensor, known: Annotations) -> Branch:
+    """As in RT-DETR, the loss is divided by the branch's number of boxes, which is averaged over the processes."""
+    boxes = all_sum(known.labels.mask.sum()).clamp(min=1) / processes()
+    ones = images.new_ones(len(images))
+    return Branch(images, *known, weight=ones / boxes, box_weight=ones)
 
 
-def labelled(images: Tensor, truth: Targets) -> Branch:
-    return Branch(images, truth, per_box(truth))
-
-
-def unlabelled(images: Tensor, like: Targets) -> Branch:
+def unlabelled(images: Tensor, like: Branch) -> Branch:
     """Images without a detection loss, for a head that reads their features."""
-    return Branch(images, like._replace(mask=torch.zeros_like(like.mask)), images.new_zeros(len(images)))
+    return tree_map(torch.zeros_like, like)._replace(images=images)
 
 
 def stack(branches: dict[str, Branch]) -> tuple[Branch, dict[str, slice]]:
     """The branches one after another along the batch, and the rows that each takes up."""
+
+    def join(*parts: Tensor) -> Tensor:
+        if parts[0].ndim > 1:  # zeros fill the slots that a branch lacks
+            slots = max(x.shape[1] for x in parts)
+            parts = tuple(F.pad(x, [0, 0] * (x.ndim - 2) + [0, slots - x.shape[1]]) for x in parts)
+        return torch.cat(parts)
+
     B = len(branches["source"].images)
     rows = {name: slice(i * B, (i + 1) * B) for i, name in enumerate(branches)}
-    return tree_map(lambda *parts: torch.cat(parts), *branches.values()), rows
+    return tree_map(join, *branches.values()), rows

@@ -13,14 +13,15 @@ from rtdetr.spec import check_size
 from .data.cityscapes import FOG_LEVELS
 from .system.errors import Parser
 
+SELF_TRAIN = {"self_train": True, "weak_strong": True}
 METHODS: dict[str, dict[str, Any]] = {
     "source": {},
-    "mean-teacher": {"self_train": True},
-    "ssrt": {"self_train": True, "fake": True, "cap": True, "dam": True},
-    "mic": {"self_train": True, "mask": True},
+    "mean-teacher": SELF_TRAIN,
+    "ssrt": SELF_TRAIN | {"fake": True, "cap": True, "dam": True},
+    "mic": SELF_TRAIN | {"mask": True},
     "aqt": {"aqt": True},
-    "mic-aqt": {"self_train": True, "mask": True, "aqt": True},
-    "plus": dict.fromkeys(["self_train", "fake", "cap", "early_fake", "dense", "mal", "weak_strong"], True),
+    "mic-aqt": SELF_TRAIN | {"mask": True, "aqt": True},
+    "plus": SELF_TRAIN | dict.fromkeys(["fake", "cap", "early_fake", "dense", "mal"], True),
 }
 
 
@@ -35,7 +36,11 @@ class Config:
     src: str = flag("", "labelled data: cityscapes, kitti, sim10k, bdd100k, or a path")
     tgt: str = flag("", "unlabelled data: such a name, foggy, a path, or a folder of images")
     method: str = flag("ssrt", "a preset of the switches below", choices=METHODS)
-    model: str = flag("r50", "the paper's is l; tiny is for CPUs; dino-* are for --teacher", choices=SPECS)
+    model: str = flag(
+        "r50",
+        "by default, the one in --weights; the paper's is l; tiny is for CPUs; dino-* are for --teacher",
+        choices=SPECS,
+    )
     weights: str = flag("", "coco, imagenet, none, a Hub id or a file (default: the best the model has)")
     size: str = flag("640", "input size, N or HxW, in multiples of 32")
     classes: str = flag("", "select, rename and merge, as in car=car+van,bus (default: the benchmark's, or all)")
@@ -49,7 +54,9 @@ class Config:
     steps: int = flag(0, "the run's length, instead of --epochs")
     batch_size: int = flag(2, "images a branch, in each process", low=1)
     burn_in: int = flag(-1, "steps before any pseudo-label (default: a fifth of the run)", low=-1)
-    warmup: int = flag(-1, "steps of rising learning rate (default: a quarter of the burn-in)", low=-1)
+    warmup: int = flag(
+        -1, "steps of rising learning rate (default: a quarter of the burn-in, or a twentieth of a run without)", low=-1
+    )
     lr: float = flag(0.0, "AdamW's learning rate (default: 1e-4; more for tiny and nano)")
     backbone_lr: float = flag(0.0, "the backbone's (default: RT-DETR's recipe)")
     weight_decay: float = flag(1e-4, "on kernels and matrices")
@@ -71,14 +78,20 @@ class Config:
     mal: bool = flag(False, "the matchability-aware class loss, not varifocal")
     weak_strong: bool = flag(False, "the teacher labels the plain target; the student's is reframed and disturbed")
 
+    hard_labels: bool = flag(False, "take pseudo-labels for true ones, boxes and background included, as printed")
+    teacher: str = flag("", "a checkpoint that labels the target once, in place of the moving average")
+
     # Their constants. A pair runs from the rarest class to the commonest.
-    lam: float = flag(0.0, "λ, the target loss's weight (default: 2 with CAP, whose q̄ is small, else 1)")
+    lam: float = flag(0.0, "λ, the target loss's weight (default: 1, or 2 where q̄ scales it)")
     alpha: float = flag(0.1, "α, the consistency loss's weight")
-    threshold: float = flag(0.5, "a pseudo-label's lowest score, without CAP", high=1)
-    tau_cls: tuple[float, float] = flag((0.8, 0.7), "τ_cls, as a share of the mean score on source objects")
+    quota: float = flag(
+        1.0, "the most pseudo-labels an image, as a multiple of the source's boxes that the model finds"
+    )
+    threshold: float = flag(0.5, "a fixed lowest score without CAP; giving it replaces --quota", high=1)
+    tau_cls: tuple[float, float] = flag((0.8, 0.7), "τ_cls, as a share of a class's mean score on source objects")
     tau_box: tuple[float, float] = flag((0.7, 0.6), "τ_box", high=1)
     tau_proto: tuple[float, float] = flag((0.35, 0.45), "τ_proto", low=-1, high=1)
-    tau_q: float = flag(0.3, "τ_q; the paper prints 0.7", high=1)
+    tau_q: float = flag(0.3, "a fixed τ_q, which the paper prints as 0.7; giving it replaces --quota", high=1)
     tau_src: float = flag(0.4, "τ_src", high=1)
     kappa: float = flag(0.5, "κ", low=1e-6)
     temperature: float = flag(2.0, "T", low=1e-6)
@@ -91,7 +104,7 @@ class Config:
     # The run.
     out: str = flag("", "the run's folder (default: runs/SRC-TGT-METHOD)")
     resume: bool = flag(False, "continue the run in --out")
-    start_from: str = flag("", "branch off another run's burn-in.pt, at its step, with these settings")
+    start_from: str = flag("", "branch off another run's burn-in.pt, keeping its data, model and schedule")
     device: str = flag("auto", "cpu, cuda or cuda:N")
     compile: bool | None = flag(None, "torch.compile the step (default: if the run is long enough to repay it)")
     cuda_graphs: bool = flag(False, "also capture CUDA graphs; not yet tried on a GPU")
@@ -108,6 +121,11 @@ class Config:
     @property
     def uses_target(self) -> bool:
         return self.fake or self.early_fake or self.self_train or self.aqt
+
+    @property
+    def reframes(self) -> bool:
+        """Whether the target is labelled as it is, and only then flipped, zoomed and shifted."""
+        return self.self_train and (self.weak_strong or bool(self.teacher))
 
     def progress(self, step: int) -> float:
         """t: 0 through the burn-in, then rising to 1 at the end of the run."""

@@ -12,7 +12,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from rtdetr import Targets
+from rtdetr import Doubts, Targets
 from rtdetr.assign import matching_cost
 from rtdetr.boxes import inverse_sigmoid
 from rtdetr.decoder import anchor_boxes
@@ -37,13 +37,14 @@ class DenseHead(nn.Module):
         for zero in self.box_head.parameters():
             nn.init.zeros_(zero)  # and every box as its anchor
 
-    def forward(self, pyramid: list[Tensor], targets: Targets) -> Tensor:
+    def forward(self, pyramid: list[Tensor], labels: Targets, doubts: Doubts | None = None) -> Tensor:
         """The encoder's maps -> each image's loss (B,), on the scale of `detection_loss`."""
         x = self.hidden(torch.cat([to_tokens(level) for level in pyramid], 1)).relu()[None]  # one layer: (1, B, N, D)
         logits, (shift, growth) = self.class_head(x).float(), self.box_head(x).float().chunk(2, -1)
         centre, size = anchor_boxes(pyramid).chunk(2, -1)
         boxes = torch.cat([centre + shift * size, (inverse_sigmoid(size) + growth).sigmoid()], -1)
 
-        match = cheapest_tokens(matching_cost(logits, boxes, targets)[0], targets.mask, self.k)
-        repeated = Targets(*(torch.cat([t] * self.k, 1) for t in targets))  # k * M slots
-        return self.weight / self.k * set_loss(logits, boxes, repeated, match.flatten(1)[None], self.mal)
+        match = cheapest_tokens(matching_cost(logits, boxes, labels)[0], labels.mask, self.k)
+        repeated = Targets(*(torch.cat([t] * self.k, 1) for t in labels))  # k * M slots
+        class_loss, box_loss = set_loss(logits, boxes, repeated, match.flatten(1)[None], self.mal, doubts)
+        return self.weight / self.k * (class_loss + box_loss)

@@ -30,7 +30,7 @@ def momentum(step: int, mu: float = 0.9996, memory: float = float("inf")) -> flo
 
 
 class EMA(Generic[Model]):
-    """Make it once the student is on its device."""
+    """Make it once the student is on its device and in its precision: it keeps the student's present tensors."""
 
     def __init__(self, student: Model) -> None:
         self.teacher = deepcopy(student).eval().requires_grad_(False)
@@ -39,4 +39,6 @@ class EMA(Generic[Model]):
         self.theirs: list[Tensor] = [t for t in student.state_dict().values() if t.is_floating_point()]
 
     def update(self, mu: float) -> None:
+        if not 0 <= mu <= 1:
+            raise ValueError(f"mu is the teacher's own share, in 0..1, not {mu}")
         torch._foreach_lerp_(self.ours, self.theirs, 1 - mu)

@@ -15,7 +15,7 @@ from rtdetr.weights import FORMAT
 
 from .config import parse_size
 from .system.errors import Parser, plain_errors
-from .system.files import atomic
+from .system.files import check_outputs, output
 
 
 class Deployed(nn.Module):
@@ -48,6 +48,7 @@ def to_onnx(model: RTDETR, size: tuple[int, int]) -> bytes:
             output_names=["boxes", "scores", "labels"],
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
+            opset_version=18,  # TensorRT runs opset 20's GridSample as nearest, without a word (its issue 4646)
             verbose=False,
         )
     assert program is not None
@@ -79,10 +80,10 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--out must end in .onnx or .safetensors")
 
     with plain_errors():
+        check_outputs([args.out], inputs=[args.checkpoint])
         model = RTDETR.from_pretrained(args.checkpoint).eval()
         model.size = parse_size(args.size) if args.size else model.size
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(args.out) as stream:
+        with output(args.out) as stream:
             stream.write(to_onnx(model, model.size) if args.out.suffix == ".onnx" else to_safetensors(model))
         print(f"wrote {args.out}")
 

@@ -11,7 +11,7 @@ The paper takes mean(standard) over all query-box pairs. Nearly all of those are
 term then dwarfs the differences that decide a match. `scale="margin"` averages those differences
 instead: for each box, how much more its second-best query costs than its best.
 
-Shapes: L layers, B images, Q queries, M box slots, D channels.
+Shapes: L layers, B images, Q queries, M box slots, D channels. L may be 1.
 
 >>> standard = torch.tensor([1.0, 1.1]).view(1, 1, 2, 1)  # query 0 is a little closer to the box,
 >>> teacher = torch.tensor([[1.0, 0.0], [1.0, 0.0]]).view(1, 1, 2, 2)
@@ -40,6 +40,9 @@ def domain_aware_cost(
     scale: str = "margin",  # or "all", as printed
     all_sum: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
 ) -> Tensor:
+    if student.shape != teacher.shape or standard.shape != (*student.shape[:3], mask.shape[1]):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (standard, mask, student, teacher))
+        raise ValueError(f"expected shapes (L, B, Q, M), (B, M), (L, B, Q, D) and (L, B, Q, D), not {shapes}")
     dom = (1 - F.cosine_similarity(student.float(), teacher.float(), dim=-1)).clamp(min=0)  # (L, B, Q)
     best, second = standard.topk(2, dim=2, largest=False).values.unbind(2)
     per_box = standard.mean(2) if scale == "all" else second - best  # (L, B, M)

@@ -5,16 +5,18 @@
 The teacher labels the whole image; the student must find the same objects with half of it hidden,
 so it learns to use context. Colour-jitter the student's view before masking it.
 
-Shapes: B images, Q queries, K classes, M label slots. Boxes are cxcywh.
+Shapes: B images, Q queries, K classes, M label slots. It expects cxcywh boxes and raw logits.
 
->>> masked = mask_blocks(torch.ones(1, 3, 64, 64), block=32)
->>> set(masked[0, :, :32, :32].flatten().tolist()) in ({0.0}, {1.0})  # a block goes or stays whole
-True
+>>> stripes = torch.tensor([0.0, 1.0]).repeat(1, 3, 64, 32)
+>>> mask_blocks(stripes, block=32, ratio=1.0).unique()
+tensor([0.5000])
 >>> logits = torch.tensor([[[-3.0, -3.0], [-3.0, 2.0]]])
 >>> boxes, labels, mask = confident_labels(logits, torch.rand(1, 2, 4), threshold=0.5, slots=2)
 >>> labels[mask]
 tensor([1])
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -23,20 +25,38 @@ from torchvision.ops import box_convert, box_iou
 
 
 def mask_blocks(images: Tensor, block: int = 32, ratio: float = 0.5) -> Tensor:
-    """(B, C, H, W): blank each square of about `block` pixels with probability `ratio`."""
+    """(B, C, H, W): hide each square of about `block` pixels with probability `ratio`.
+
+    It takes the image's mean colour. Black would shift the statistics that BatchNorm keeps for the teacher.
+    """
     B, _, H, W = images.shape
     keep = torch.rand(B, 1, max(1, H // block), max(1, W // block), device=images.device) >= ratio
-    return images * F.interpolate(keep.to(images.dtype), (H, W))
+    return images.where(F.interpolate(keep.to(images.dtype), (H, W)).bool(), images.mean((2, 3), keepdim=True))
+
+
+def class_logits(logits: Tensor, softmax: bool | None) -> Tensor:
+    """Logits whose sigmoid is each class's probability. A softmax DETR's last column, "no object", is dropped."""
+    if softmax:
+        return logits.float().softmax(-1)[..., :-1].logit(1e-7)
+    if softmax is None and logits.shape[-1] > 1 and (logits[..., -1] > 2).float().mean() > 0.5:
+        raise ValueError('most queries are sure of the last class. If it is "no object", pass softmax=True')
+    return logits
 
 
 def confident_labels(
-    logits: Tensor, boxes: Tensor, threshold: Tensor | float, slots: int, duplicate_iou: float = 0.7
+    logits: Tensor,  # (B, Q, K), or (B, Q, K + 1) with `softmax`
+    boxes: Tensor,  # (B, Q, 4)
+    threshold: float | Callable[[Tensor, Tensor, Tensor], Tensor],  # or (scores, labels, mask) -> (K,), as a Quota
+    slots: int,
+    duplicate_iou: float = 0.7,
+    softmax: bool | None = None,  # None expects one sigmoid a class, and checks the values on the host
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(B, Q, K), (B, Q, 4) -> the best M detections: boxes (B, M, 4), labels (B, M), and which pass (B, M)."""
-    scores, labels = logits.sigmoid().max(-1)
+    """The best M detections: boxes (B, M, 4), labels (B, M), and which of them pass (B, M)."""
+    scores, labels = class_logits(logits, softmax).sigmoid().max(-1)
     scores, best = scores.topk(min(slots, scores.shape[1]))
-    boxes = boxes.take_along_dim(best[..., None], 1)
+    boxes, labels = boxes.take_along_dim(best[..., None], 1), labels.gather(1, best)
     # A DETR avoids duplicates only because its labels have none. Left in, they would breed.
     corners = box_convert(boxes, "cxcywh", "xyxy")
     duplicate = (torch.vmap(box_iou)(corners, corners) > duplicate_iou).tril(-1).any(-1)  # of a better detection
-    return boxes, labels.gather(1, best), (scores >= threshold) & ~duplicate
+    lowest = threshold(scores, labels, ~duplicate)[labels] if callable(threshold) else threshold
+    return boxes, labels, (scores >= lowest) & ~duplicate

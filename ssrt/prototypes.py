@@ -3,10 +3,10 @@
     mean_c = average of the normalised queries matched to class c with confidence ≥ τ_src
     p_c   <- normalise((1 - β) · p_c + β · mean_c)
 
-A prototype is zero until its class has been seen. `level` is our addition: the running mean
-confidence on true objects, which lets thresholds follow a detector from timid to sure.
+A prototype is zero until its class has been seen. `level` is our addition: each class's running
+mean confidence on true objects, which lets thresholds follow a detector from timid to sure.
 
-Shapes: B images, M box slots, K classes, D channels.
+Shapes: B images, M box slots, K classes ("no object" is none), D channels. Scores are probabilities.
 
 >>> prototypes = Prototypes(classes=2, dim=2)
 >>> queries, labels = torch.tensor([[[3.0, 4.0]]]), torch.tensor([[1]])
@@ -25,13 +25,13 @@ from torch import Tensor, nn
 
 class Prototypes(nn.Module):
     vectors: Tensor  # (K, D)
-    level: Tensor  # ()
+    level: Tensor  # (K,)
 
     def __init__(self, classes: int, dim: int, beta: float = 0.7, tau_src: float = 0.4) -> None:
         super().__init__()
         self.beta, self.tau_src = beta, tau_src
         self.register_buffer("vectors", torch.zeros(classes, dim))
-        self.register_buffer("level", torch.tensor(0.5))
+        self.register_buffer("level", torch.full((classes,), 0.5))
 
     @torch.no_grad()
     def update(
@@ -42,6 +42,8 @@ class Prototypes(nn.Module):
         mask: Tensor,  # (B, M), False in padding
         all_sum: Callable[[Tensor], Tensor] = lambda x: x,  # sums over processes, if there are several
     ) -> None:
+        if not labels.shape == scores.shape == mask.shape or queries.shape != (*mask.shape, self.vectors.shape[1]):
+            raise ValueError(f"expected a query of {self.vectors.shape[1]} channels for each box, and each (B, M)")
         member = (mask & (scores >= self.tau_src)).flatten().float()[:, None]  # (B * M, 1)
         unit = F.normalize(queries.flatten(0, 1).float(), dim=-1)  # (B * M, D)
         classes = (labels * mask).flatten()
@@ -50,5 +52,7 @@ class Prototypes(nn.Module):
         updated = F.normalize((1 - self.beta) * self.vectors + self.beta * sums / count.clamp(min=1), dim=-1)
         self.vectors.copy_(updated.where(count > 0, self.vectors))
 
-        boxes = all_sum(mask.sum())
-        self.level += 0.02 * all_sum((scores - self.level).where(mask, 0).sum()) / boxes.clamp(min=1)
+        gaps = (scores - self.level[labels * mask]).where(mask, 0).flatten()
+        gap = all_sum(torch.zeros_like(self.level).index_add(0, classes, gaps))
+        boxes = all_sum(torch.zeros_like(self.level).index_add(0, classes, mask.flatten().float()))
+        self.level += 0.05 * gap / boxes.clamp(min=1)

@@ -26,6 +26,10 @@ def local_statistics(images: Tensor, cells: int) -> tuple[Tensor, Tensor]:
 
 def translate(images: Tensor, reference: Tensor, cells: int = 4) -> Tensor:
     """Image i takes the style of reference i. `cells=1` matches whole-image statistics."""
+    if images.ndim != 4 or images.shape[:2] != reference.shape[:2]:
+        raise ValueError(f"expected two batches (B, 3, H, W), not {tuple(images.shape)} and {tuple(reference.shape)}")
+    low, high = torch.cat([images.flatten(), reference.flatten()]).aminmax()
+    torch._assert_async((low > -0.01) & (high < 1.01), "translate expects pixels in 0..1: normalise them afterwards")
     mean, std = local_statistics(images, cells)
     new_mean, new_std = local_statistics(reference, cells)
     gain = (new_std / std).clamp(max=4)  # a flat cell, such as sky, has only noise to amplify

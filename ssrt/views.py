@@ -6,11 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rtdetr import Targets
-
-from .augment import colour_jitter, draw_geometry, reframe, sometimes, strong, warp, warp_targets
+from .augment import colour_jitter, draw_geometry, draw_wider_geometry, sometimes, strong, warp, warp_boxes
 from .config import Config
-from .data.loader import Batch
+from .data.loader import Annotations, Batch
 from .mic import mask_blocks
 from .style import translate
 
@@ -22,8 +20,17 @@ class Pair(NamedTuple):
     fake: Tensor
 
 
-def make_views(batch: Batch, cfg: Config) -> tuple[Pair, Pair, Targets]:
-    """The source, the target, and the source's labels in its new frame.
+def move(images: Tensor, known: Annotations, scale: Tensor, shift: Tensor) -> tuple[Tensor, Annotations]:
+    """Images in a new frame, with their boxes. A label that has mostly left the frame becomes padding."""
+    labels, doubts = known
+    boxes, in_view = warp_boxes(labels.boxes, scale, shift)
+    labels = labels._replace(boxes=boxes, mask=labels.mask & in_view)
+    doubts = doubts._replace(boxes=warp_boxes(doubts.boxes, scale, shift)[0])
+    return warp(images, scale, shift), Annotations(labels, doubts.apart_from(labels))
+
+
+def make_views(batch: Batch, cfg: Config) -> tuple[Pair, Pair, Annotations]:
+    """The source, the target as the teacher gets it, and the source's truth in its new frame.
 
     A fake view travels in channels 3 to 5 of its real one, so the two share their geometry and their boxes.
     """
@@ -37,11 +44,10 @@ def make_views(batch: Batch, cfg: Config) -> tuple[Pair, Pair, Targets]:
         elif cfg.cap and not cfg.tgt_fake:
             target = torch.cat([target, translate(target, source[:, :3])], 1)
 
-    geometry = draw_geometry(source)
-    source, truth = warp(source, *geometry), warp_targets(batch.truth, *geometry)
+    source, truth = move(source, batch.truth, *draw_geometry(source))
     if not batch.adapting:
         target = source
-    elif not (cfg.weak_strong and cfg.self_train):  # there the teacher gets the target as it is
+    elif not cfg.reframes:
         target = warp(target, *draw_geometry(target))
     return Pair(source[:, :3], source[:, -3:]), Pair(target[:, :3], target[:, -3:]), truth
 
@@ -50,10 +56,15 @@ def disturb(images: Tensor, cfg: Config) -> Tensor:
     return strong(images) if cfg.strong else images
 
 
-def student_view(target: Tensor, pseudo: Targets, cfg: Config) -> tuple[Tensor, Targets]:
+def like_source(target: Tensor, cfg: Config) -> Tensor:
+    """The target under the source's augmentation, so that a discriminator cannot tell them apart by that."""
+    return disturb(warp(target, *draw_geometry(target)) if cfg.reframes else target, cfg)
+
+
+def student_view(target: Tensor, pseudo: Annotations, cfg: Config) -> tuple[Tensor, Annotations]:
     """The target as the student gets it. The harder it is than the teacher's view, the more there is to learn."""
-    if cfg.weak_strong:
-        target, pseudo = reframe(target, pseudo)
+    if cfg.reframes:
+        target, pseudo = move(target, pseudo, *draw_wider_geometry(target))
     if cfg.weak_strong or cfg.strong:
         target = strong(target)
     if cfg.mask:  # MIC, whose blocks are 32 px at 640

@@ -4,12 +4,13 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image, ImageDraw
 
 import train
-from rtdetr import RTDETR, Targets
-from ssrt.data.loader import Batch
+from rtdetr import RTDETR, Doubts, Targets, weights
+from ssrt.data.loader import Annotations, Batch
 from ssrt.run.optim import Optimizer
 from ssrt.run.settings import configure
 
@@ -72,8 +73,9 @@ def random_targets(counts, slots, classes=2):
 
 def random_batch(counts=(3, 1), adapting=True, device="cpu", early_fake=False):
     source, target = torch.randint(256, (2, len(counts), 64, 96, 3), dtype=torch.uint8).to(device)
-    targets = Targets(*(t.to(device) for t in random_targets(counts, 8)))
-    return Batch(source, targets, target if adapting or early_fake else None, adapting)
+    labels, regions = (Targets(*(t.to(device) for t in random_targets(n, 8))) for n in (counts, [0] * len(counts)))
+    truth = Annotations(labels, Doubts(regions.boxes, regions.labels, regions.mask.float(), regions.mask))
+    return Batch(source, truth, target if adapting or early_fake else None, adapting)
 
 
 def learner(method="ssrt", device="cpu", spec="nano", **settings):
@@ -83,7 +85,7 @@ def learner(method="ssrt", device="cpu", spec="nano", **settings):
     student = RTDETR(spec, CLASSES, cfg.shape).to(device, memory_format=torch.channels_last)
     if cfg.freeze_norms:
         student.freeze_norms(student)
-    model = train.SSRT(cfg, student, torch.tensor([30, 10]))
+    model = train.SSRT(cfg, student, torch.tensor([30, 10]), images=20)
     return model, Optimizer(model, cfg)
 
 
@@ -101,3 +103,10 @@ def spy(monkeypatch, *names):
     for name in names:
         monkeypatch.setattr(train, name, watch(name, getattr(train, name)))
     return calls
+
+
+def hub_model(name):
+    try:
+        return weights.download(name)
+    except OSError:
+        pytest.skip(f"needs {name} from the Hugging Face Hub")

@@ -1,5 +1,6 @@
 """The promise that files can be lifted out, and that the package installs as the README says."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,11 +9,18 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import ROOT
+from helpers import hub_model
 
+from ssrt.cap import CAP, View
 from ssrt.data import catalog, index
+from ssrt.matcher import domain_aware_cost
+from ssrt.mic import confident_labels
+from ssrt.prototypes import Prototypes
+from ssrt.style import translate
 
-COPYABLE = ["matcher", "cap", "prototypes", "ema", "mic", "aqt", "style"]
+COPYABLE = ["matcher", "cap", "prototypes", "ema", "quota", "trust", "mic", "aqt", "style"]
 
 
 def run_in(folder, code):
@@ -47,33 +55,52 @@ assert all(p.grad is not None for p in model.parameters())
     run_in(tmp_path, code)
 
 
-def test_another_detector_adapts_with_copied_files(tmp_path):
-    for file in ["examples/adapt_transformers", "ssrt/cap", "ssrt/ema", "ssrt/prototypes", "ssrt/style"]:
-        shutil.copy(ROOT / f"{file}.py", tmp_path)
-    code = """
-import torch
-from adapt_transformers import adapt, run
-from transformers import ConditionalDetrConfig, ConditionalDetrForObjectDetection, ResNetConfig
+def test_the_first_detr_adapts_with_copied_files(tmp_path):
+    """Its real weights, on photographs of a person."""
+    from matplotlib.cbook import get_sample_data
 
-backbone = ResNetConfig(embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, out_features=["stage4"])
-config = ConditionalDetrConfig(
-    backbone_config=backbone, num_labels=2, num_queries=10, d_model=32, encoder_layers=1, decoder_layers=1, dropout=0.0
+    hub_model("facebook/detr-resnet-50")
+    for file in ["examples/adapt_transformers", *(f"ssrt/{name}" for name in COPYABLE)]:
+        shutil.copy(ROOT / f"{file}.py", tmp_path)
+    (images := tmp_path / "images").mkdir()
+    shutil.copy(get_sample_data("grace_hopper.jpg", asfileobj=False), images / "a.jpg")
+    person = {"id": 1, "image_id": 1, "category_id": 5, "bbox": [0, 20, 512, 580]}
+    coco = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [person]}
+    (tmp_path / "a.json").write_text(json.dumps(coco | {"categories": [{"id": 5, "name": "person"}]}))
+    command = (
+        "adapt_transformers.py --src images --labels a.json --tgt images --out out --steps 1 --size 160 --batch-size 1"
+    )
+    shown = subprocess.run([sys.executable, *command.split()], cwd=tmp_path, check=True, capture_output=True, text=True)
+    assert "pseudo-labels ['person']" in shown.stdout and (tmp_path / "out/model.safetensors").exists()
+
+
+def test_a_softmax_detr_never_labels_no_object():
+    probabilities = torch.tensor([[[0.05, 0.9, 0.05], [0.02, 0.01, 0.97], [0.01, 0.01, 0.98]]])
+    boxes = torch.tensor([[[0.2, 0.2, 0.1, 0.1], [0.5, 0.5, 0.1, 0.1], [0.8, 0.8, 0.1, 0.1]]])
+    view = View(probabilities.log() + 7, boxes, torch.ones(1, 3, 4))
+    pseudo = CAP(torch.tensor([5, 5]))(view, view, torch.zeros(2, 4), slots=3)
+    assert pseudo.labels[pseudo.mask].tolist() == [1]
+    assert pseudo.quality.item() == pytest.approx(0.75 / 2)  # σ(logit(0.9) / 2) = ¾, and the gate is ½
+    _, labels, mask = confident_labels(view.logits, boxes, 0.5, slots=3, softmax=True)
+    assert labels[mask].tolist() == [1]
+    with pytest.raises(ValueError, match="leave it out of `counts`"):
+        CAP(torch.tensor([5, 5, 0]))(view, view, torch.zeros(3, 4), slots=3)
+    with pytest.raises(ValueError, match="softmax=True"):
+        confident_labels(view.logits, boxes, 0.5, slots=3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: CAP(torch.ones(9))(View(x, x, x), View(x, x, x), torch.ones(9, 4), 1), "9 counts do not fit 4"),
+        (lambda x: domain_aware_cost(x, x[..., 0] > 0, x, x, torch.tensor(0.0)), r"\(L, B, Q, M\)"),
+        (lambda x: Prototypes(2, 8).update(x, x[..., 0].long(), x[..., 0], x[..., 0] > 0), "8 channels"),
+        (lambda x: translate(x[None] - 2, x[None], cells=1), "0..1"),
+    ],
 )
-torch.manual_seed(0)
-source, target = torch.rand(2, 2, 3, 64, 96)
-labels = [{"class_labels": torch.tensor([i]), "boxes": torch.tensor([[0.3, 0.4, 0.2, 0.3]])} for i in (0, 1)]
-heads = []
-for tau_q in (0, 1):  # with pseudo-labels and without
-    torch.manual_seed(0)
-    student = ConditionalDetrForObjectDetection(config)
-    before = run(student, source, labels).loss
-    gates = {"tau_cls": (0, 0), "tau_box": (0, 0), "tau_q": tau_q}
-    teacher = adapt(student, [(source, labels, target)] * 10, torch.tensor([5, 9]), lr=1e-3, **gates)
-    assert run(teacher, source, labels).loss < before
-    heads.append(teacher.class_labels_classifier.weight)
-assert not torch.equal(*heads)
-"""
-    run_in(tmp_path, code)
+def test_copied_files_check_what_they_are_given(call, message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        call(torch.ones(3, 2, 4))
 
 
 def test_the_wheel(tmp_path):
@@ -87,7 +114,7 @@ from importlib.metadata import distribution
 ours = distribution("ssrt-detr")
 scripts = {script.name: script.load().__module__ for script in ours.entry_points}
 assert scripts == {"ssrt-train": "ssrt.train", "ssrt-eval": "ssrt.eval"}
-assert "pycocotools>=2.0.7" in ours.requires
+assert "pycocotools>=2.0.8" in ours.requires
 """
     run_in(site, code)
 

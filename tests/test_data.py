@@ -1,6 +1,7 @@
 """Every format, as users have it, must give the same boxes."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -102,7 +103,7 @@ BROKEN = {
     "is 96x64, but was labelled at 960x64": ("a.jpg", {"a.json": json.dumps(coco()).replace("96", "960")}),
     "a.json: Expecting value": ("a.jpg", {"a.json": ""}),
     "a category has no name": ("a.jpg", {"a.json": coco() | {"categories": [{"id": 1, "name": None}]}}),
-    "data.yaml: it has no train": ("images/a.jpg", {"data.yaml": "names: [car]"}),
+    "data.yaml: it is not a mapping": ("images/a.jpg", {"data.yaml": ""}),
     "valid/images is neither": ("images/a.jpg", {"data.yaml": "train: valid/images\nnames: [car]"}),
     "both label train": ("a.jpg", {"a.json": coco(), "b.json": coco()}),
     "a.xml: no element found": ("a.jpg", {"a.xml": xml(CAR)[:-13]}),
@@ -210,7 +211,9 @@ def test_inspection(benchmarks, tmp_path, capsys):
     assert json.loads((tmp_path / "a.json").read_text()) == {"images": 3, "boxes": {"car": 2}}
     shown = capsys.readouterr().out
     assert (
-        "2 clipped" in shown and "2 dropped: class 'motorbike'" in shown and Image.open(tmp_path / "a.jpg").width > 512
+        "2 boxes clipped" in shown
+        and "2 boxes dropped: class 'motorbike'" in shown
+        and Image.open(tmp_path / "a.jpg").width > 512
     )
 
 
@@ -287,7 +290,8 @@ def test_loader(pair, tmp_path):
     first, second, *_ = loader.batches(0, 6)
     assert first.target is None and second.target.shape == (2, 64, 96, 3)
     assert first.source[:, 0, 0, 3].tolist() == loader.indices(0, 0)  # each fake view is its own image's
-    for image, box, label in zip(first.source, first.truth.boxes[:, 0], first.truth.labels[:, 0], strict=True):
+    labels = first.truth.labels
+    for image, box, label in zip(first.source, labels.boxes[:, 0], labels.labels[:, 0], strict=True):
         assert image[int(box[1] * 64), int(box[0] * 96), 2 * label] == 255
     (tmp_path / "4.bmp").unlink()
     with pytest.raises(ValueError, match="no fake views of 4"):
@@ -311,3 +315,40 @@ SAMPLES = {
 def test_files_written_by_other_tools(shared, name):
     data = read(shared / "data/formats" / name)
     assert (len(data), {c: n for c, n in zip(data.classes, data.counts, strict=True) if n}) == SAMPLES[name]
+
+
+def test_the_cache_does_not_grow_with_a_growing_folder(pair, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSRT_CACHE", str(tmp_path))
+    paths = read(pair[0]).paths
+    in_use = cache.Pixels(paths[:3], (32, 32))
+    cache.Pixels(read(pair[0], "val").paths, (32, 32))
+    for count in (4, 5, 6):
+        cache.Pixels(paths[:count], (32, 32))
+    assert sorted(file.stat().st_size // (3 * 32 * 32) for file in tmp_path.glob("*.rgb")) == [4, 6]
+    assert (in_use[2] == cache.Pixels(paths, (32, 32))[2]).all()
+    for file in tmp_path.iterdir():
+        os.utime(file, (0, 0))  # long unused
+    cache.Pixels(paths[:1], (64, 64))
+    assert len([*tmp_path.glob("*.rgb"), *tmp_path.glob("*.npz")]) == 1
+
+
+def test_one_very_full_image_costs_only_its_own_batches(tmp_path):
+    write_coco(tmp_path, splits=[("train", 20)])
+    labels = json.loads((file := tmp_path / "annotations/instances_train.json").read_text())
+    more = [labels["annotations"][0] | {"bbox": [i % 40, i // 40, 9, 9]} for i in range(997)]
+    file.write_text(json.dumps(labels | {"annotations": labels["annotations"] + more}))
+    masks = [batch.truth.labels.mask for batch in Loader(Domain(read(tmp_path)), None, (32, 32), 2).batches(0, 10)]
+    assert sorted(mask.shape[1] for mask in masks) == [32] * 9 + [999]
+    assert sum(mask.sum() for mask in masks) == 40 + 997
+
+
+@pytest.mark.parametrize(("flag", "crowd"), [("iscrowd", True), ("ignore", True), ("difficult", False)])
+def test_ignore_regions_reach_the_step(tmp_path, flag, crowd):
+    labels = (
+        {"a.json": coco(**{flag: 1})}
+        if crowd
+        else {"a.xml": xml(CAR.replace("<name>", "<difficult>1</difficult><name>"))}
+    )
+    truth = Loader(Domain(read(make(tmp_path, "a.jpg", labels))), None, (32, 32), 1).read(0).truth
+    assert not truth.labels.mask.any() and truth.doubts.scores.sum() == 1
+    assert truth.doubts.boxes[0, 0].tolist() == [0.5] * 4 and truth.doubts.crowd[0, 0] == crowd

@@ -49,8 +49,8 @@ def test_worked_example():
     targets = Targets(torch.tensor([[[0.5, 0.5, 0.4, 0.4]]]), torch.tensor([[1]]), torch.tensor([[True]]))
     ln2 = math.log(2)
     assert matching_cost(logits, boxes, targets).item() == pytest.approx(2 * (0.25 - 0.75) / 4 * ln2 + 1.5 + 1)
-    loss = set_loss(logits, boxes, targets, torch.zeros(1, 1, 1, dtype=torch.long))
-    assert loss.item() == pytest.approx(0.5 * ln2 + 0.75 / 4 * ln2 + 1.5 + 1)
+    losses = set_loss(logits, boxes, targets, torch.zeros(1, 1, 1, dtype=torch.long))
+    assert torch.cat(losses).tolist() == pytest.approx([0.5 * ln2 + 0.75 / 4 * ln2, 1.5 + 1])
 
 
 @pytest.mark.parametrize("classes", [1, 3])

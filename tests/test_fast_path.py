@@ -17,6 +17,7 @@ from rtdetr.assign import assign
 SHALLOW = replace(SPECS["nano"], layers=1)
 # With ssrt, these reach every line of the step.
 EVERYTHING = dict.fromkeys(["mask", "aqt", "strong", "early_fake", "dense", "mal", "weak_strong"], True)
+QUOTA = {"quota": 1.0}  # in place of the open gates
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +47,7 @@ def use_backend(monkeypatch, backend):
 def test_one_graph_a_phase_whatever_the_boxes(monkeypatch):
     graphs = []
     use_backend(monkeypatch, lambda graph, inputs: graphs.append(graph) or graph)  # fullgraph refuses any break
-    step = train.make_step(*learner(spec=SHALLOW, compile=True, burn_in=3, **EVERYTHING))
+    step = train.make_step(*learner(spec=SHALLOW, compile=True, burn_in=3, **EVERYTHING, **QUOTA))
     for number, counts in enumerate([(3, 1), (0, 0), (8, 8)] * 2):
         step(random_batch(counts, adapting=number >= 3, early_fake=True), number)
         assert len(graphs) == (1 if number < 3 else 2)
@@ -68,7 +69,7 @@ def test_only_the_assignment_reads_values(monkeypatch, adapting):
         return mask.long().expand(len(cost), -1, -1)
 
     monkeypatch.setattr(train, "assign", visit)
-    model, optimizer = learner(spec=SHALLOW, **EVERYTHING)
+    model, optimizer = learner(spec=SHALLOW, **EVERYTHING, **QUOTA)
     step, batch = train.make_step(model, optimizer), random_batch(adapting=adapting, early_fake=True)
     with FakeTensorMode(allow_non_fake_inputs=True) as mode:
         batch = torch.utils._pytree.tree_map_only(torch.Tensor, mode.from_tensor, batch)
@@ -88,7 +89,7 @@ def test_no_operation_reads_values_behind_our_back():
                 reads.append(function)
             return function(*args, **kwargs or {})
 
-    step, batch = train.make_step(*learner(spec=SHALLOW, **EVERYTHING)), random_batch()
+    step, batch = train.make_step(*learner(spec=SHALLOW, **EVERYTHING, **QUOTA)), random_batch()
     with Spy():
         step(batch, 0)
     assert reads == []

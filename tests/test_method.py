@@ -9,11 +9,12 @@ from helpers import learner, random_batch, spy
 from torch import nn
 from torchvision.ops import box_convert, box_iou
 
-from rtdetr import Targets
-from rtdetr.loss import matchability_aware
+from rtdetr import Doubts, Targets
+from rtdetr.loss import detection_loss, matchability_aware
 from ssrt import aqt, augment
 from ssrt.cap import CAP, View, relative_frequency
 from ssrt.cut.model import patch_nce
+from ssrt.data.loader import Annotations
 from ssrt.dense import DenseHead, cheapest_tokens
 from ssrt.ema import EMA, momentum
 from ssrt.matcher import domain_aware_cost
@@ -21,7 +22,7 @@ from ssrt.mic import confident_labels, mask_blocks
 from ssrt.prototypes import Prototypes
 from ssrt.run.optim import rate
 from ssrt.style import translate
-from ssrt.views import make_views
+from ssrt.views import make_views, move
 
 T = torch.tensor
 
@@ -129,7 +130,7 @@ def test_prototypes_worked_example():
     queries = T([[[0, 9.0], [2, 0], [-1, 0], [-1, 0]]])  # the third is unsure and the fourth is padding
     prototypes.update(queries, T([[0, 0, 0, 1]]), T([[0.9, 0.8, 0.1, 0.9]]), T([[True, True, True, False]]))
     torch.testing.assert_close(prototypes.vectors, F.normalize(T([[0.3 + 0.7 * 0.5, 0.7 * 0.5], [0, 1]])))
-    assert prototypes.level.item() == pytest.approx(0.5 + 0.02 * (0.6 - 0.5))
+    assert prototypes.level.tolist() == pytest.approx([0.5 + 0.05 * (0.6 - 0.5), 0.5])
 
 
 def test_ema_averages_buffers_and_ramps():
@@ -146,10 +147,11 @@ def test_schedule():
     assert [rate(step, cfg) for step in (0, 9, 20, 70, 120)] == pytest.approx([0.1, 1, 1, 0.5, 0])
 
 
-def test_objective(monkeypatch):
+def test_the_objective_as_printed(monkeypatch):
     inside = spy(monkeypatch, "detection_loss")
-    loss, _, teaching = learner(alpha=0.3, lam=1.5)[0](random_batch(), T(0.0))
-    (_, labels, *_), per_image = inside["detection_loss"].args, inside["detection_loss"].result
+    loss, _, teaching = learner(alpha=0.3, lam=1.5, hard_labels=True)[0](random_batch(), T(0.0))
+    out, labels, match, *_ = inside["detection_loss"].args
+    per_image = detection_loss(out, labels, match)
     boxes, q = labels.mask.sum(1), teaching.pseudo.quality
     real, fake = per_image[:2].sum() / boxes[:2].sum(), per_image[2:4].sum() / boxes[2:4].sum()
     target = (q[0] * per_image[4] + q[1] * per_image[5]) / boxes[4:].sum()
@@ -158,8 +160,8 @@ def test_objective(monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["ssrt", "mic"])
-def test_no_pseudo_labels_is_no_target_loss(method):
-    loss, stats, _ = learner(method, tau_q=1, threshold=1)[0](random_batch(counts=(0, 0)), T(0.0))
+def test_no_pseudo_labels_is_no_target_loss_as_printed(method):
+    loss, stats, _ = learner(method, tau_q=1, threshold=1, hard_labels=True)[0](random_batch(counts=(0, 0)), T(0.0))
     assert stats["loss_target"] == 0 and loss.isfinite()
 
 
@@ -195,9 +197,12 @@ def test_aqt_worked_example():
     assert accuracy == {"space": 0.5}
 
 
-def test_masking_blanks_half_in_whole_blocks():
-    blocks = F.avg_pool2d(mask_blocks(torch.ones(20, 3, 64, 96), block=8), 8)
+def test_masking_hides_half_in_whole_blocks_and_keeps_the_mean_colour():
+    images = torch.rand(20, 3, 64, 96) * T([0.2, 0.5, 1.0])[:, None, None]
+    masked = mask_blocks(images, block=8)
+    blocks = F.avg_pool2d((masked != images).any(1, keepdim=True).float(), 8)
     assert set(blocks.unique().tolist()) == {0, 1} and blocks.mean().item() == pytest.approx(0.5, abs=0.05)
+    torch.testing.assert_close(masked.mean((2, 3)), images.mean((2, 3)), atol=0.02, rtol=0)
 
 
 def test_translation_takes_statistics_and_keeps_content():
@@ -213,17 +218,15 @@ def test_patch_nce_worked_example():
     assert patch_nce(patches, patches, temperature=0.5).item() == pytest.approx(math.log(1 + math.exp(-2)))
 
 
-def warped(images, targets):
-    geometry = augment.draw_geometry(images)
-    return augment.warp(images, *geometry), augment.warp_targets(targets, *geometry)
-
-
-@pytest.mark.parametrize("move", [warped, augment.reframe])
-def test_boxes_follow_their_pixels(move):
+@pytest.mark.parametrize("draw", [augment.draw_geometry, augment.draw_wider_geometry])
+def test_boxes_follow_their_pixels(draw):
     images = torch.zeros(16, 3, 64, 128)
     images[:, :, 16:40, 32:56] = 1
     boxes = T([44 / 128, 28 / 64, 24 / 128, 24 / 64]).expand(16, 1, 4)
-    images, moved = move(images, Targets(boxes, torch.zeros(16, 1), torch.ones(16, 1, dtype=torch.bool)))
+    true = torch.ones(16, 1, dtype=torch.bool)
+    known = Annotations(Targets(boxes, true.long(), true), Doubts(boxes, true.long(), true.float(), true))
+    images, (moved, doubts) = move(images, known, *draw(images))
+    assert doubts.boxes.equal(moved.boxes)
     in_view = moved.mask[:, 0]
     assert in_view.sum() > 12
     for image, box in zip(images[in_view], moved.boxes[in_view, 0], strict=True):
@@ -251,7 +254,7 @@ def test_the_teacher_labels_the_plain_target_and_dam_compares_the_students_view(
 
 def test_an_image_whose_labels_left_the_frame_is_not_background(monkeypatch):
     monkeypatch.setattr(augment, "draw_geometry", lambda images: (torch.ones(2, 2), torch.full((2, 2), 9.0)))
-    _, stats, teaching = learner("plus")[0](random_batch(), T(0.0))
+    _, stats, teaching = learner("plus", hard_labels=True)[0](random_batch(), T(0.0))
     assert (teaching.pseudo.quality > 0).all() and stats["loss_target"] == 0
 
 
@@ -287,14 +290,3 @@ def test_early_fakes_restyle_about_half_of_the_burn_in():
     batch = random_batch((1,) * 64, adapting=False, early_fake=True)
     source, *_ = make_views(batch._replace(target=batch.target // 16), learner("plus")[0].cfg)  # a very dark target
     assert 20 < (source.real.amax((1, 2, 3)) < 0.2).sum() < 44
-
-
-def test_the_dense_loss_joins_the_objective_and_ignores_pseudo_labels():
-    batch, results = random_batch(), []
-    for tau_q in (0, 1):  # with pseudo-labels and without
-        loss, stats, _ = learner("plus", tau_q=tau_q)[0](batch, T(0.0))
-        terms = ("source", "fake", "consistency", "target", "dense")
-        torch.testing.assert_close(loss, sum(stats[f"loss_{term}"] for term in terms))
-        results.append(stats)
-    assert results[0]["loss_target"] > results[1]["loss_target"] == 0
-    assert results[0]["loss_dense"] == results[1]["loss_dense"] > 0

@@ -13,16 +13,18 @@ import pytest
 import torch
 from conftest import ROOT
 from helpers import assert_same_weights, flags, learner, load, random_batch, write_coco
+from PIL import Image
 
 import eval as evaluate
+import ssrt
 import train
 from rtdetr import RTDETR
 from ssrt.config import METHODS
-from ssrt.data.cache import digest
+from ssrt.export import to_safetensors
 from ssrt.run import checkpoint
-from ssrt.system.files import atomic
+from ssrt.system.files import atomic, digest
 
-LONG = ("--steps", 24, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask")
+LONG = ("--steps", 24, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask", "--quota", 1)
 
 
 def rows(out):
@@ -90,12 +92,22 @@ def undisturbed(pair, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_resuming_is_bit_identical(pair, undisturbed, tmp_path, how):
     log = tmp_path / "metrics.jsonl"
-    process = subprocess.Popen([sys.executable, "train.py", *flags(*pair, tmp_path, *LONG)], cwd=ROOT)
+    process = subprocess.Popen(
+        [sys.executable, "train.py", *flags(*pair, tmp_path, *LONG)],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # these tests may run under nohup
+    )
     while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= 7):
         time.sleep(0.01)
+    shown = process.stdout.read1().decode()
+    assert "step 3 of 24: loss" in shown and "\r" not in shown  # lines, and no progress bar
+    if how != signal.SIGTERM:
+        process.stdout.close()  # as when Ctrl-C ends `tee` too, or the terminal has gone
     process.send_signal(how)
     assert process.wait() == (-how if how == signal.SIGKILL else 128 + how)
     assert (5 if how == signal.SIGKILL else 7) <= load(tmp_path / "last.pt")["step"] < 24
@@ -119,7 +131,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(undisturbed, tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2_000_000, limits[1]))  # writes fail part of the way, as on a full disk
     try:
         with pytest.raises(OSError, match="cannot write"):
-            checkpoint.save(file, checkpoint.State(model, model.ema.teacher, optimizer), model.cfg, 1, "")
+            checkpoint.save(file, checkpoint.State(model, model.ema.teacher, optimizer), model.cfg, 1, {})
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert_same_weights(file, undisturbed / "last.pt")
@@ -135,12 +147,12 @@ def test_a_newer_format_is_refused(undisturbed, tmp_path):
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_a_non_finite_step_changes_nothing(where):
-    model, optimizer = learner(tau_src=0, aqt=True)
+    model, optimizer = learner(tau_src=0, aqt=True, quota=1, burn_in=60)
     step = train.make_step(model, optimizer)
-    step(random_batch(), 0)
+    step(random_batch(), 39)
 
     def state():
-        everything = [*model.state_dict().values(), *model.ema.teacher.state_dict().values()]
+        everything = [*model.state_dict().values()]
         everything += [x for moments in optimizer.state_dict().values() for x in moments.values()]
         return [x.clone() for x in everything if x.is_floating_point()]
 
@@ -149,10 +161,12 @@ def test_a_non_finite_step_changes_nothing(where):
         hook = stem.register_forward_hook(lambda module, inputs, output: output * torch.nan)
     else:
         hook = next(stem.parameters()).register_hook(lambda gradient: gradient * torch.inf)
-    assert not step(random_batch(), 1)[0]["sound"]
+    expected = [teacher.lerp(student, 0.25) for teacher, student in zip(model.ema.ours, model.ema.theirs, strict=True)]
+    assert not step(random_batch(), 40)[0]["sound"]  # where μ = ¾: the teacher goes on following the sound student
+    torch.testing.assert_close(model.ema.ours, expected)
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     hook.remove()
-    assert step(random_batch(), 2)[0]["sound"] and not state()[5].equal(before[5])
+    assert step(random_batch(), 41)[0]["sound"] and not state()[5].equal(before[5])
 
 
 def test_repeated_non_finite_steps_stop_the_run(pair, tmp_path):
@@ -221,15 +235,48 @@ def test_processes_stay_identical(pair, tmp_path, more):
     torch.testing.assert_close(load(tmp_path / "rank0.pt"), load(tmp_path / "rank1.pt"), rtol=0, atol=0)
 
 
-def test_format_1_keeps_its_layout(undisturbed):
+def layout(state):
+    return sorted((key, *value.shape) for key, value in state.items())
+
+
+def as_format_1(saved):
+    """A checkpoint of ours in the layout that 908c93c wrote. The digest is of a real one's keys and shapes."""
+    model = {key: value for key, value in saved["model"].items() if not key.startswith("tutor.")}
+    model["prototypes.level"] = torch.tensor(0.25)
+    config = {name: value for name, value in saved["config"].items() if name not in ("quota", "hard_labels", "teacher")}
+    old = saved | {"format": 1, "model": model, "config": config, "data": saved["data"][checkpoint.NAMES_AND_BOXES]}
+    del old["code"]
+    with torch.device("meta"):
+        states = [model, *(RTDETR(size, ["a"]).state_dict() for size in ("tiny", "r18", "r50", "l"))]
+    about = old["detector"]
+    assert digest([[*map(layout, states)], sorted(about), sorted(about["spec"])]) == "2197cc6e9f855eb6fc8c"
+    assert list(old) == ["format", "detector", "teacher", "model", "optimizer", "config", "step", "data"]
+    return old
+
+
+def test_format_1_opens_whole_and_resumes_with_its_own_method(undisturbed, tmp_path):
+    old = as_format_1(load(undisturbed / "burn-in.pt"))
+    torch.save(old, tmp_path / "last.pt")
+    (tmp_path / "config.json").write_text(json.dumps(old["config"]))
+    torch.testing.assert_close(RTDETR.from_pretrained(tmp_path / "last.pt").state_dict(), old["teacher"])
+    migrated = checkpoint.load(tmp_path / "last.pt")["model"]
+    assert migrated.pop("prototypes.level").tolist() == [0.25, 0.25]
+    assert all(value.equal(old["model"][key]) for key, value in migrated.items())
+    train.main(["--out", str(tmp_path), "--resume"])
+    new = load(tmp_path / "last.pt")
+    assert (new["format"], new["step"], new["config"]["hard_labels"], new["config"]["quota"]) == (2, 24, True, 0)
+
+
+def test_format_2_keeps_its_layout(undisturbed):
     """Released checkpoints must keep opening. If this fails, raise FORMAT and migrate the old layout on loading."""
     saved = load(undisturbed / "last.pt")
-    assert saved["format"] == 1
-    assert list(saved) == ["format", "detector", "teacher", "model", "optimizer", "config", "step", "data"]
+    assert list(saved) == ["format", "detector", "teacher", "model", "optimizer", "config", "step", "data", "code"]
     with torch.device("meta"):
-        states = [saved["model"], *(RTDETR(size, ["a"]).state_dict() for size in ("tiny", "r18", "r50", "l"))]
-    layout = [sorted((key, *value.shape) for key, value in state.items()) for state in states]
-    assert digest([layout, sorted(saved["detector"]), sorted(saved["detector"]["spec"])]) == "2197cc6e9f855eb6fc8c"
+        states = [saved["model"], RTDETR("dino-s", ["a"]).state_dict()]
+    assert (saved["format"], digest([[*map(layout, states)], list(saved["data"])])) == (2, "DIGEST2")
+    assert (
+        saved["code"]["version"] == json.loads((undisturbed / "config.json").read_text())["version"] == ssrt.__version__
+    )
 
 
 def test_resuming_from_another_folder(pair, tmp_path, monkeypatch, capsys):
@@ -257,4 +304,65 @@ def test_a_branch_may_add_and_drop_heads(pair, tmp_path, first, second):
     train.main(flags(*pair, tmp_path / first, "--method", first))
     train.main(flags(*pair, tmp_path / second, "--method", second, "--start-from", tmp_path / first / "burn-in.pt"))
     parts = {key.split(".")[0] for key in load(tmp_path / second / "last.pt")["model"]}
-    assert parts == {"student", "prototypes", "dense" if second == "plus" else "aqt"}
+    assert parts == {"student", "prototypes", "tutor", "dense" if second == "plus" else "aqt"}
+
+
+def test_a_branch_keeps_the_data_the_model_and_the_schedule(undisturbed, tmp_path):
+    train.main(["--start-from", str(undisturbed / "burn-in.pt"), "--method", "source", "--out", str(tmp_path)])
+    parent, branch = (load(folder / "last.pt")["config"] for folder in (undisturbed, tmp_path))
+    for name in ("src", "tgt", "model", "size", "batch_size", "steps", "burn_in", "warmup", "lr"):
+        assert branch[name] == parent[name]
+    assert parent["aqt"] and not branch["aqt"]
+
+
+def test_a_pretrained_backbone_keeps_its_stem_and_norms(pair, tmp_path, capsys):
+    pretrained = RTDETR("nano", ["Blue", "green"], (32, 64))
+    (tmp_path / "w.safetensors").write_bytes(to_safetensors(pretrained))
+    command = f"--src {pair[0]} --tgt {pair[1]} --weights {tmp_path}/w.safetensors --out {tmp_path}/run"
+    train.main([*command.split(), "--steps", "20", "--burn-in", "0", "--method", "source"])
+    assert "w.safetensors: 'blue'; new: 'red'" in capsys.readouterr().out
+    saved = load(tmp_path / "run/last.pt")
+    assert [saved["config"][name] for name in ("model", "size", "warmup")] == ["nano", "32x64", 1]
+    for key, before in pretrained.state_dict().items():
+        frozen = key.startswith("backbone.") and (".stem." in key or "conv.weight" not in key)
+        if key.startswith(("backbone.", "encoder.project.")):
+            assert saved["model"]["student." + key].equal(before) == frozen, key
+
+
+@pytest.mark.parametrize("what", ["images", "ignore regions"])
+def test_resuming_refuses_changed_data(tmp_path, what):
+    data = write_coco(tmp_path / "data")
+    train.main(flags(data, data, tmp_path / "run", "--method", "source"))
+    if what == "images":
+        Image.new("RGB", (96, 64)).save(data / "train/0.png")
+    else:
+        file = data / "annotations/instances_train.json"
+        file.write_text(file.read_text().replace('"iscrowd": 0', '"iscrowd": 1', 1))
+    with pytest.raises(SystemExit, match=f"the {what} have changed"):
+        train.main(["--out", str(tmp_path / "run"), "--resume"])
+
+
+def test_a_run_that_produced_nothing_does_not_block_its_retry(pair, tmp_path):
+    with pytest.raises(SystemExit, match="not finite"):
+        train.main(flags(*pair, tmp_path, "--lr", 1e30, "--steps", 20, "--burn-in", 19, "--log-every", 1))
+    train.main(flags(*pair, tmp_path))
+    assert [row["step"] for row in rows(tmp_path)] == [2, 6]
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "config.json", "burn-in.pt", "curves.png"])
+def test_training_leaves_other_peoples_files_alone(pair, tmp_path, name):
+    (tmp_path / name).write_text('{"epoch": 1}')
+    with pytest.raises(SystemExit, match=f"{name} exists"):
+        train.main(flags(*pair, tmp_path, "--resume"))
+    assert (tmp_path / name).read_text() == '{"epoch": 1}'
+
+
+def test_the_run_accounts_for_its_data_and_says_if_it_scores_what_it_trains_on(pair, tmp_path, capsys):
+    source = shutil.copytree(pair[0], tmp_path / "data")
+    (source / "annotations/instances_val.json").write_text(
+        (source / "annotations/instances_train.json").read_text().replace('"file_name": "', '"file_name": "train/')
+    )
+    train.main(flags(source, source, tmp_path / "run", "--method", "source"))
+    shown = capsys.readouterr().out
+    assert "(train): COCO, 6 images (0 without boxes), 12 boxes" in shown
+    assert "6 of the 6 scored images are also trained on" in shown

@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import torch
 from conftest import ROOT
+from helpers import hub_model as download
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from scipy.optimize import linear_sum_assignment
 
-from rtdetr import RTDETR
+from rtdetr import RTDETR, weights
+from rtdetr.model import model_name
 
 
 def assert_same_set(out, logits, boxes):
@@ -140,12 +142,12 @@ def test_ultralytics(tmp_path, monkeypatch, size):
 
     peer = Peer(f"rtdetr-{size}.yaml")
     randomise(peer.model, gain=1.3).half().float()  # its files hold half precision
-    peer.ckpt = {}
+    peer.ckpt, peer.model.names = {}, {i: str(i) for i in range(80)}  # as in its files from before March 2024
     peer.save(tmp_path / "peer.pt")
     image = picture()
     _, (boxes, logits, *_) = peer.model.eval()(image)
     model = RTDETR.from_pretrained(tmp_path / "peer.pt").eval()
-    assert model.eps == 1e-3
+    assert model.eps == 1e-3 and model.classes[:3] == ["person", "bicycle", "car"]
     assert_same_set(model(image), logits[-1, 0], boxes[-1, 0])
     if size == "l":
         code = (
@@ -172,3 +174,31 @@ def test_weights_that_cannot_be_had_are_errors(tmp_path):
         (tmp_path / name).write_bytes(b"<html>Not found</html>")
         with pytest.raises(ValueError, match="damaged"):
             RTDETR.from_pretrained(tmp_path / name)
+
+
+@torch.no_grad()
+def test_dinov2_on_its_real_weights():
+    from transformers import Dinov2Model
+
+    download("facebook/dinov2-small")
+    found, theirs = weights.read("facebook/dinov2-small"), Dinov2Model.from_pretrained("facebook/dinov2-small")
+    backbone, image = RTDETR.from_weights(found, ["a"], model_name(found)).backbone, picture()[..., :64, :96]
+    pixels = torch.nn.functional.interpolate(image, (56, 84), mode="bilinear")
+    pixels = (pixels - torch.tensor([0.485, 0.456, 0.406])[:, None, None]) / torch.tensor([0.229, 0.224, 0.225])[
+        :, None, None
+    ]
+    hidden = theirs(pixels, output_hidden_states=True).hidden_states
+    expected = torch.cat([theirs.layernorm(hidden[block]) for block in (9, 12)], -1)[:, 1:]
+    maps = backbone(image)
+    assert [x.shape[-2:] for x in maps] == [(8, 12), (4, 6), (2, 3)]
+    torch.testing.assert_close(maps[1].flatten(2).mT, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("size", "width", "depth"), [("dino-b", 768, 12), ("dino-l", 1024, 24)])
+def test_the_larger_dinov2s_have_the_same_tensors(size, width, depth):
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=width, num_hidden_layers=depth, num_attention_heads=width // 64, image_size=518)
+    with torch.device("meta"):
+        theirs, ours = Dinov2Model(config), RTDETR(size, ["a"]).backbone.vit
+    assert sum(p.numel() for p in ours.parameters()) == sum(p.numel() for p in theirs.parameters()) - width  # its mask

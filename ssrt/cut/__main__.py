@@ -19,7 +19,7 @@ from ..data.loader import unique_stems
 from ..scoring import draw
 from ..system.device import has_bfloat16, pick_device
 from ..system.errors import Parser, plain_errors
-from ..system.files import atomic
+from ..system.files import atomic, check_outputs, digest, stamp
 from .model import CUT
 
 SETTINGS = ("src", "tgt", "fog", "size", "steps", "crop", "width", "seed")
@@ -57,6 +57,8 @@ def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, de
     settings, start = {name: getattr(args, name) for name in SETTINGS}, 0
     if file.exists():
         saved = torch.load(file, device, weights_only=True)
+        if not isinstance(saved, dict) or "settings" not in saved:
+            raise FileExistsError(f"{file} is not a checkpoint of CUT: choose another --out")
         if changed := [f"--{name} was {old}" for name, old in saved["settings"].items() if settings[name] != old]:
             raise ValueError(f"{file} was trained with other settings: {', '.join(changed)}")
         start = saved["step"]
@@ -64,7 +66,7 @@ def train(ours: Pixels, theirs: Pixels, file: Path, args: argparse.Namespace, de
             part.load_state_dict(state)
 
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
-    for step in trange(start, args.steps, desc=file.stem, initial=start, total=args.steps):
+    for step in trange(start, args.steps, desc=file.stem, initial=start, total=args.steps, disable=None):
         rng = np.random.default_rng([args.seed, step])
         torch.manual_seed(rng.integers(2**32))
         x, y = (as_tensor(random_crop(images, args.crop, rng), device) for images in (ours, theirs))
@@ -92,8 +94,14 @@ def fake_view(model: CUT, pixels: np.ndarray, device: torch.device) -> Image.Ima
     return draw.to_image((fake[0] + 1) / 2)
 
 
-def write_views(model: CUT, images: Pixels, files: list[Path], device: torch.device) -> None:
-    for i, file in enumerate(tqdm(files, f"writing {files[0].parent.name}")):
+def write_views(model: CUT, images: Pixels, files: list[Path], origin: str, device: torch.device) -> None:
+    """`origin` stands for the model and the images: views that came from others are made anew."""
+    folder = files[0].parent
+    if not ((note := folder / ".origin").exists() and note.read_text() == origin):
+        for file in files:
+            file.unlink(missing_ok=True)
+        note.write_text(origin)
+    for i, file in enumerate(tqdm(files, f"writing {folder.name}", disable=None)):
         if not file.exists():
             with atomic(file) as stream:
                 fake_view(model, images[i], device).save(stream, "PNG", compress_level=1)
@@ -115,6 +123,8 @@ def main(argv: list[str] | None = None) -> None:
 
     with plain_errors():
         size, device = parse_size(args.size), pick_device(args.device)
+        if not (args.out / "src-fake.pt").exists():  # or else the folder is ours
+            check_outputs([args.out / "preview.jpg"])
         sources = [catalog.find(name, args.data_root, args.fog) for name in (args.src, args.tgt)]
         data = [index.load(source, "train", labels=False) for source in sources]
         stems, pixels = [unique_stems(d) for d in data], [Pixels(d.paths, size) for d in data]
@@ -124,11 +134,12 @@ def main(argv: list[str] | None = None) -> None:
             if not (args.out / f"{name}.pt").exists() and any(folder.iterdir()):
                 raise FileExistsError(f"{folder} already holds images from elsewhere: choose another --out")
             model = train(pixels[i], pixels[1 - i], args.out / f"{name}.pt", args, device)
-            write_views(model, pixels[i], [folder / f"{stem}.png" for stem in stems[i]], device)
+            origin = digest((pixels[i].digest, stems[i], stamp([str(args.out / f"{name}.pt")])))
+            write_views(model, pixels[i], [folder / f"{stem}.png" for stem in stems[i]], origin, device)
             for j in range(min(4, len(pixels[i]))):
                 tiles.append(draw.annotate(Image.fromarray(pixels[i][j]), [], "real", 384))
                 tiles.append(draw.annotate(fake_view(model, pixels[i][j], device), [], name, 384))
-        draw.sheet(tiles, 4).save(args.out / "preview.jpg", quality=90)
+        draw.save(draw.sheet(tiles, 4), args.out / "preview.jpg", atomic)
         print(f"look at {args.out / 'preview.jpg'}, then train with --src-fake and --tgt-fake from {args.out}")
 
 

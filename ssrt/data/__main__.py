@@ -1,15 +1,14 @@
 """Show what training will see of a data set: counts, what was cleaned and why, and a contact sheet."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 
 from ..config import add_flags
-from ..scoring.draw import contact_sheet
+from ..scoring import draw
 from ..system.errors import Parser, plain_errors
-from . import catalog, index
-from .cache import cache_folder
+from ..system.files import atomic, cache_folder, check_outputs, output, write_json
+from . import account, catalog, index
 from .images import in_parallel, read_image
 from .records import check_classes, parse_classes
 
@@ -24,8 +23,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
 
     with plain_errors():
+        check_outputs([args.json, args.sheet], inputs=[args.data])
         source = catalog.find(args.data, args.data_root, args.fog)
-        data = index.load(source, args.split or ("train" if "train" in source.splits else None))
+        data = index.load(source, args.split or index.default_split(source, "train"))
         groups = parse_classes(args.classes or catalog.usual_classes(args.data), data.classes)
         if args.classes:
             check_classes(groups, data)
@@ -33,9 +33,10 @@ def main(argv: list[str] | None = None) -> None:
         for _ in in_parallel(lambda path: read_image(path).size, data.paths, "checking images"):
             pass  # a truncated file shows only when it is decoded
 
-        print(f"{data.name}: {len(data):,} images. Splits: {', '.join(source.splits)}")
+        print(f"{data.name}: {data.format}, {len(data):,} images. Splits: {', '.join(source.splits)}")
         if not data.counts.any():
             print("No labels: it can be a target, but not a source, and it cannot be scored.")
+            print(catalog.download_hint(args.data, args.data_root))
         else:
             width = max(len(repr(name)) for name in ["class", *data.classes])
             print(f"{'class':{width}} {'images':>8} {'boxes':>9} {'ignored':>8}")
@@ -44,15 +45,15 @@ def main(argv: list[str] | None = None) -> None:
                 images, ignored = len(np.unique(data.image[ours & ~data.ignore])), (ours & data.ignore).sum()
                 print(f"{repr(name)[1:-1]:{width}} {images:8,} {data.counts[label]:9,} {ignored:8,}")
             print(f"{len(data) - len(np.unique(data.image[~data.ignore])):,} images have no boxes")
-        for note, files in data.notes.items():
-            print(f"{len(files):,} {note} (first in {Path(files[0]).name})")
+        for note in account.notes(data):
+            print(note)
 
         sheet = args.sheet or cache_folder() / "contact-sheet.jpg"
-        contact_sheet(data).save(sheet)
+        draw.save(draw.contact_sheet(data), sheet, output if args.sheet else atomic)
         print(f"contact sheet: {sheet}")
         if args.json:
             counts = dict(zip(data.classes, data.counts.tolist(), strict=True))
-            args.json.write_text(json.dumps({"images": len(data), "boxes": counts}, indent=1))
+            write_json(args.json, {"images": len(data), "boxes": counts})
 
 
 if __name__ == "__main__":

@@ -66,4 +66,5 @@ def read(tree: Tree, split: str, daytime: bool) -> Listing:
                 if stem not in images:
                     raise ValueError(f"{file}: its image {stem}.jpg is not in 100k/{split}")
                 entries.append(Entry(images[stem], file, partial(lambda found, frame: found, boxes)))
-    return Listing(entries)
+    rest = sorted({*images.values()} - {entry.image for entry in entries})
+    return Listing(entries, left_out={"images without labels" + ", or not taken by day" * daytime: rest})

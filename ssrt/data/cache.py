@@ -1,67 +1,82 @@
-"""Work that is done once and kept on disk, outside the data set: indexes, and decoded pixels."""
+"""Decoded pixels, kept on disk outside the data set, and the clearing out of what is no longer used."""
 
 import hashlib
+import json
 import math
-import os
 import shutil
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from ..system.files import atomic
+from ..system.files import atomic, cache_folder, digest, stamp
 from .images import in_parallel, read_image, to_pixels
 
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ssrt")
-    folder = Path(os.environ.get("SSRT_CACHE") or default)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+KEEP_DAYS = 30
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:20]
+def evict(paths: Sequence[str], size: tuple[int, int]) -> None:
+    """Makes room for these images: out go earlier copies of much the same set, and whatever has lain unused.
 
-
-def stamp(paths: Iterable[str]) -> str:
-    """Changes if one of these files or folders is written, replaced, removed or made."""
-
-    def state(path: str) -> tuple[int, int, int] | None:
-        try:
-            status = os.stat(path)  # noqa: PTH116 (a Path for each of 100,000 files would take longer than this)
-        except FileNotFoundError:
-            return None
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-    return digest([state(path) for path in paths])
+    A run that still has such a file open keeps reading it.
+    """
+    folder, wanted = cache_folder(), set(paths)
+    for file in folder.glob("*"):
+        with suppress(OSError):  # another process is clearing out too
+            stale = time.time() - file.stat().st_mtime > KEEP_DAYS * 86400
+            if file.suffix == ".rgb" and file.with_suffix(".json").exists():
+                about = json.loads(file.with_suffix(".json").read_bytes())
+                kept = [path for path in about["paths"] if path in wanted or not Path(path).exists()]
+                stale |= about["size"] == list(size) and 2 * len(kept) >= len(about["paths"])
+            if (
+                stale
+                and file.name.startswith(("pixels-", "index-", "labels-"))
+                and file.suffix not in (".json", ".lock")
+            ):
+                file.unlink()
+                file.with_suffix(".json").unlink(missing_ok=True)
 
 
 class Pixels:
     """Images decoded and resized once, end to end in one file. A step would otherwise decode eight large PNGs.
 
     They are read, not mapped, so the process does not grow as it works through them.
+    `digest` stands for the image files' contents, wherever they lie.
     """
 
     def __init__(self, paths: Sequence[str], size: tuple[int, int]) -> None:
         self.shape, self.count = (*size, 3), len(paths)
-        folder, name = cache_folder(), "pixels-" + digest((list(paths), size))
-        file = folder / f"{name}-{stamp(paths)}.rgb"
-        with FileLock(folder / f"{name}.lock"):  # a second run waits here, then finds the work done
-            if not file.exists():
-                for outdated in folder.glob(f"{name}-*"):
-                    outdated.unlink()
-                needed, free = len(paths) * math.prod(self.shape), shutil.disk_usage(folder).free
-                if needed > free:
-                    raise OSError(
-                        f"the image cache needs {needed / 1e9:.1f} GB, but {folder} has {free / 1e9:.1f} GB free: "
-                        "make room, or point SSRT_CACHE at another disk"
-                    )
-                with atomic(file) as stream:
-                    for pixels in in_parallel(lambda path: to_pixels(read_image(path), size), paths, "decoding"):
-                        stream.write(pixels.data)
-            self.file = file.open("rb")
+        # A new release may decode differently.
+        state = stamp([str(Path(__file__).with_name("images.py")), *paths])
+        file = cache_folder() / f"pixels-{digest((list(paths), size, state))}.rgb"
+        with FileLock(file.with_suffix(".lock")):  # a second run waits here, then finds the work done
+            if not (file.exists() and file.with_suffix(".json").exists()):
+                evict(paths, size)
+                self.decode(paths, size, file)
+            self.file, self.digest = file.open("rb"), json.loads(file.with_suffix(".json").read_bytes())["digest"]
+            file.touch()  # it is in use
+
+    def decode(self, paths: Sequence[str], size: tuple[int, int], file: Path) -> None:
+        needed, free = len(paths) * math.prod(self.shape), shutil.disk_usage(file.parent).free
+        if needed > free:
+            raise OSError(
+                f"the image cache needs {needed / 1e9:.1f} GB, but {file.parent} has {free / 1e9:.1f} GB free: "
+                "make room, or point SSRT_CACHE at another disk"
+            )
+
+        def read(path: str) -> tuple[np.ndarray, bytes]:
+            return to_pixels(read_image(path), size), hashlib.sha256(Path(path).read_bytes()).digest()
+
+        contents = hashlib.sha256()
+        with atomic(file) as stream:
+            for pixels, checksum in in_parallel(read, paths, "decoding"):
+                stream.write(pixels.data)
+                contents.update(checksum)
+        with atomic(file.with_suffix(".json")) as stream:
+            stream.write(json.dumps({"paths": paths, "size": size, "digest": contents.hexdigest()[:20]}).encode())
 
     def __len__(self) -> int:
         return self.count

@@ -34,7 +34,8 @@ def read(tree: Tree, folder: Path, fog: str | None) -> Listing:
         if fog in (None, "all") or image.stem.endswith(f"_beta_{fog}"):
             mask = masks.get(stem := image.name.partition("_leftImg8bit")[0])
             entries.append(Entry(image, mask, partial(boxes, mask, stem)) if masks else Entry(image))
-    return Listing(entries, list(CLASSES.values()))
+    orphans = sorted({*masks.values()} - {entry.label_file for entry in entries if entry.label_file})
+    return Listing(entries, list(CLASSES.values()), left_out={"label files without an image": orphans})
 
 
 def boxes(mask: Path | None, stem: str, frame: Frame) -> list[Box]:

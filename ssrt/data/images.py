@@ -12,7 +12,13 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 from tqdm import tqdm
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".jfif", ".gif", ".ppm")
+# Whatever Pillow decodes by itself, bar icons. It opens MPO as JPEG.
+NOT_PHOTOS = {"BUFR", "GRIB", "HDF5", "WMF", "EPS", "MPEG", "IPTC", "ICO", "ICNS", "CUR"}
+SUFFIXES = tuple(s for s, f in Image.registered_extensions().items() if f in {*Image.OPEN, "MPO"} - NOT_PHOTOS)
+UNREAD = tuple(
+    {".heic", ".heif", ".avif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"} - {*SUFFIXES}
+)
+SIGNATURE = "drawn by ssrt-detr"  # in the comment of every picture that we write
 MAX_PIXELS = 80_000_000
 
 Item = TypeVar("Item")
@@ -23,10 +29,16 @@ class Frame(NamedTuple):
     width: int  # once upright
     height: int
     orientation: int  # EXIF's; 5 to 8 swap width and height
+    name: str
+    ours: bool  # one of our own pictures
 
-    def turns(self, width: float, height: float) -> bool:
-        """Whether labels that give this size were drawn with EXIF ignored."""
-        return self.orientation >= 5 and (width, height) == (self.height, self.width) and width != height
+    def placing(self, width: float, height: float) -> Callable[..., tuple[float, float, float, float]]:
+        """For labels that give the image this size: what puts their corners on the upright image."""
+        if (width, height) == (self.width, self.height):
+            return lambda x1, y1, x2, y2: (x1, y1, x2, y2)
+        if self.orientation >= 5 and (height, width) == (self.width, self.height):  # drawn with EXIF ignored
+            return self.upright
+        raise ValueError(f"{self.name} is {self.width}x{self.height}, but was labelled at {width:g}x{height:g}")
 
     def upright(self, x1: float, y1: float, x2: float, y2: float) -> tuple[float, float, float, float]:
         """Such a label's box: transposed, then mirrored as the tag says."""
@@ -60,13 +72,24 @@ def read_frame(path: Path) -> Frame:
         orientation = exif.get(ExifTags.Base.Orientation, 1)
         swapped = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow gives a TIFF's size upright
         width, height = image.size[::-1] if swapped else image.size
-        return Frame(width, height, orientation)
+        return Frame(
+            width, height, orientation, path.name, image.info.get("comment") in (SIGNATURE, SIGNATURE.encode())
+        )
+
+
+def to_8_bits(counts: np.ndarray) -> np.ndarray:
+    """(H, W), scaled by the range that it uses: a thermal camera's may be a few hundred of the 65,536 levels."""
+    above, below = (counts[:-1], counts[1:]) if len(counts) > 1 else (counts, counts)
+    low, high = float(np.maximum(above, below).min()), float(np.minimum(above, below).max())  # no lone, stuck pixel
+    if low >= 0 and high - low > 32767 and high <= 65535:  # it was made to fill the 16 bits
+        low, high = 0, 65535
+    return ((counts.astype(np.float32) - low) * (255 / max(1, high - low))).round().clip(0, 255).astype(np.uint8)
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip rather than scale
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        image = Image.fromarray(to_8_bits(np.asarray(image)))
     elif image.mode == "F":
         raise ValueError("floating-point pixels have no fixed range: save the image with 8 or 16 bits")
     return image.convert("RGB")
@@ -87,8 +110,8 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], title
     threads = min(16, os.cpu_count() or 1)
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for item in tqdm(items, title, delay=2, leave=False, mininterval=0.5):
+        for item in tqdm(items, title, delay=2, leave=False, mininterval=0.5, disable=None):
             pending.append(pool.submit(function, item))
-            if len(pending) > 4 * threads:
+            if len(pending) > threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)

@@ -19,7 +19,9 @@ def read(tree: Tree, folder: Path, labels: Path | None) -> Listing:
     if labels is None:
         return Listing([*map(Entry, tree.images(under=folder))])
     files = {image: labels / f"{image.stem}.txt" for image in tree.images(under=folder)}
-    return Listing([Entry(image, file, partial(boxes, file)) for image, file in files.items()])
+    orphans = sorted({*tree.files(".txt", under=labels)} - {*files.values()})
+    entries = [Entry(image, file, partial(boxes, file)) for image, file in files.items()]
+    return Listing(entries, left_out={"label files without an image": orphans})
 
 
 def boxes(file: Path, frame: Frame) -> list[Box]:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
-from rtdetr.boxes import Targets, to_cxcywh
+from rtdetr import Doubts, Targets
+from rtdetr.boxes import to_cxcywh
 
 from ..system.processes import processes, rank
 from .cache import Pixels
@@ -20,11 +21,28 @@ from .records import Dataset
 from .tree import Tree, normal
 
 
+class Annotations(NamedTuple):
+    """What is known of some images: the objects in them, and the places that may hold more."""
+
+    labels: Targets
+    doubts: Doubts
+
+
 class Batch(NamedTuple):
     source: Tensor  # (B, H, W, 3) uint8, or (B, H, W, 6) with offline fake views
-    truth: Targets  # the source's labels
+    truth: Annotations  # the source's labels and ignore regions
     target: Tensor | None  # like `source`; None if this step has no use for it
     adapting: bool  # whether the burn-in is over, and the method has a target to adapt to
+    pseudo: Annotations | None = None  # what a fixed labeller found in the target
+
+
+def slot_counts(boxes_an_image: np.ndarray, least: int) -> tuple[int, int]:
+    """Slots for the usual batch, and for the rare one that holds a far fuller image.
+
+    Two sizes keep shapes all but static, drop no box, and do not make every step pay for the fullest image.
+    """
+    usual = boxes_an_image <= 4 * np.quantile(boxes_an_image, 0.9, method="lower")
+    return max(least, int(boxes_an_image[usual].max())), max(least, int(boxes_an_image.max()))
 
 
 def fake_paths(data: Dataset, folder: str) -> list[str]:
@@ -51,6 +69,7 @@ def shuffled(count: int, seed: int, stream: int, epoch: int) -> np.ndarray:
 class Domain(NamedTuple):
     data: Dataset
     fakes: str = ""  # a folder of offline fake views
+    pseudo: Annotations | None = None  # a fixed labeller's, with a row for each image
 
 
 @dataclass
@@ -66,11 +85,13 @@ class Loader:
 
     def __post_init__(self) -> None:
         domains = filter(None, (self.source, self.target))
-        paths = [[data.paths, *([fake_paths(data, fakes)] if fakes else [])] for data, fakes in domains]
+        paths = [[data.paths, *([fake_paths(data, fakes)] if fakes else [])] for data, fakes, _ in domains]
         self.views = [[Pixels(view, self.size) for view in domain] for domain in paths]
-        # M fits the fullest source image, with room for a target that is busier than the source.
         data = self.source.data
-        self.slots = max(32, int(np.bincount(data.image[~data.ignore]).max()))
+        self.slots = {  # labels get room for a target that is busier than the source
+            ignore: slot_counts(np.bincount(data.image[data.ignore == ignore], minlength=len(data)), least)
+            for ignore, least in ((False, 32), (True, 4))
+        }
 
     def indices(self, domain: int, step: int) -> list[int]:
         """This process' share of the step's images. Each domain has its own order, new in every epoch."""
@@ -82,19 +103,28 @@ class Loader:
         stacks = [np.stack([view[i] for i in self.indices(domain, step)]) for view in self.views[domain]]
         return torch.from_numpy(np.concatenate(stacks, -1))
 
-    def read(self, step: int) -> Batch:
-        data, B = self.source.data, self.batch_size
-        boxes, labels = np.zeros((B, self.slots, 4), np.float32), np.zeros((B, self.slots), np.int64)
-        for row, i in enumerate(self.indices(0, step)):
-            rows = data.rows(i)
-            real = ~data.ignore[rows]
-            boxes[row, : real.sum()] = data.boxes[rows][real] / np.tile(data.sizes[i], 2)
-            labels[row, : real.sum()] = data.labels[rows][real]
+    def boxes(self, step: int, ignore: bool) -> tuple[Targets, Tensor]:
+        """The source's labels, or its ignored boxes; and which of them are crowds."""
+        data, images = self.source.data, self.indices(0, step)
+        chosen = [rows.start + np.flatnonzero(data.ignore[rows] == ignore) for rows in map(data.rows, images)]
+        slots = min(count for count in self.slots[ignore] if count >= max(map(len, chosen)))
+        boxes, labels = np.zeros((len(images), slots, 4), np.float32), np.zeros((len(images), slots), np.int64)
+        crowd = np.zeros(labels.shape, bool)
+        for row, (image, which) in enumerate(zip(images, chosen, strict=True)):
+            boxes[row, : len(which)] = data.boxes[which] / np.tile(data.sizes[image], 2)
+            labels[row, : len(which)], crowd[row, : len(which)] = data.labels[which], data.crowd[which]
         cxcywh = to_cxcywh(torch.from_numpy(boxes))
-        truth = Targets(cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0)
+        return Targets(cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0), torch.from_numpy(crowd)
+
+    def read(self, step: int) -> Batch:
+        (labels, _), (ignored, crowd) = self.boxes(step, ignore=False), self.boxes(step, ignore=True)
+        doubts = Doubts(ignored.boxes, ignored.labels, ignored.mask.float(), crowd)
         adapting = self.target is not None and step >= self.burn_in
-        target = self.images(1, step) if adapting or self.early_target else None
-        batch = Batch(self.images(0, step), truth, target, adapting)
+        batch = Batch(self.images(0, step), Annotations(labels, doubts), None, adapting)
+        if adapting or self.early_target:
+            batch = batch._replace(target=self.images(1, step))
+        if adapting and self.target and self.target.pseudo:
+            batch = batch._replace(pseudo=tree_map(lambda x: x[self.indices(1, step)], self.target.pseudo))
         return tree_map_only(Tensor, Tensor.pin_memory, batch) if torch.device(self.device).type == "cuda" else batch
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:

@@ -1,5 +1,6 @@
 """What a reader hands over (`Listing`), and the one form that all data takes afterwards (`Dataset`)."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,16 @@ class Box(NamedTuple):
     x2: float
     y2: float
     ignore: bool = False  # a crowd or the like: not trained on, and neither hit nor miss in scoring
+    crowd: bool = True  # whether an ignored box is a region, which excuses any number of detections, or one object
+
+
+def turned(x1: float, y1: float, x2: float, y2: float, degrees: float) -> tuple[float, float, float, float]:
+    """The extent of a box that is rotated about its centre."""
+    if not degrees:
+        return x1, y1, x2, y2
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    w, h = cos * (x2 - x1) + sin * (y2 - y1), sin * (x2 - x1) + cos * (y2 - y1)
+    return (x1 + x2 - w) / 2, (y1 + y2 - h) / 2, (x1 + x2 + w) / 2, (y1 + y2 + h) / 2
 
 
 class Entry(NamedTuple):
@@ -38,6 +49,14 @@ class Listing:
     classes: list[str] = field(default_factory=list)  # those declared, in order; others are added as met
     class_ids: dict[str, int | str] = field(default_factory=dict)  # in COCO results files; 1, 2, ... by default
     files: list[Path] = field(default_factory=list)  # what was read besides the entries' own label files
+    guessed: bool = False  # from the folders' names, rather than declared by the set
+    unlabelled: list[Path] = field(default_factory=list)  # more of its images, which only a target can use
+    left_out: dict[str, list[Path]] = field(default_factory=dict)  # why -> which files
+    fault: str = ""  # why its labels cannot be trusted; its images alone still serve
+
+    @classmethod
+    def plain(cls, images: list[Path]) -> "Listing":
+        return cls([*map(Entry, images)], guessed=True)
 
 
 Splits = dict[str, Callable[[], Listing]]  # what each reader's `splits(tree)` returns; empty if not its format
@@ -86,6 +105,7 @@ class Dataset:
     """One split. Boxes of all images lie in one array, in image order."""
 
     name: str
+    format: str
     paths: list[str]
     ids: list[int | str]
     sizes: np.ndarray  # (images, 2): width and height
@@ -94,8 +114,9 @@ class Dataset:
     boxes: np.ndarray  # (n, 4) xyxy in pixels
     labels: np.ndarray  # (n,)
     ignore: np.ndarray  # (n,)
+    crowd: np.ndarray  # (n,): of the ignored boxes, those that are regions
     image: np.ndarray  # (n,): whose box it is
-    notes: dict[str, list[str]]  # what was clipped or dropped and why -> the file of each case
+    notes: dict[str, list[str]]  # what was clipped, dropped or left out, and why -> the file of each case
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -114,7 +135,7 @@ class Dataset:
         labels = mapping[self.labels]
         keep = labels >= 0
         notes = {
-            f"dropped: class {self.classes[label]!r} is not selected": [
+            f"boxes dropped: class {self.classes[label]!r} is not selected": [
                 self.paths[i] for i in self.image[self.labels == label]
             ]
             for label in np.unique(self.labels[~keep])
@@ -127,6 +148,7 @@ class Dataset:
             boxes=self.boxes[keep],
             labels=labels[keep],
             ignore=self.ignore[keep],
+            crowd=self.crowd[keep],
             image=self.image[keep],
             notes=self.notes | notes,
         )

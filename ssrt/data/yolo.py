@@ -1,30 +1,85 @@
-"""YOLO text labels, with a data.yaml or with a plain list of class names (obj.names, classes.txt)."""
+"""YOLO text labels: with Ultralytics' data.yaml, Darknet's obj.data, or only a list of classes."""
 
+import os
 import re
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from .images import Frame
-from .records import Box, Entry, Listing, Splits, reading
-from .tree import SPLIT, Tree, lines, normal, split_name
+from .images import SUFFIXES, Frame
+from .records import Box, Entry, Listing, Splits, key, reading
+from .tree import SPLIT, Tree, head, lines, normal, shared, split_name
 
-SPLITS = ("train", "val", "valid", "validation", "test")
+ROW = re.compile(rb"\W*\d[\d.]*([ \t]+[-+.\de]+){4}", re.IGNORECASE)
+
+
+class Config(NamedTuple):
+    """What a data.yaml or an obj.data declares."""
+
+    file: Path
+    base: Path  # where its paths start
+    places: dict[str, list[str]]  # each split's folders, lists and images
+    names: list[str]
+    point_values: int = 0  # how many numbers of key points follow each box
+
+
+def class_lists(tree: Tree) -> list[Path]:
+    return [f for f in tree.files(".names", ".txt") if f.suffix == ".names" or f.name.lower() == "classes.txt"]
+
+
+def holds_rows(file: Path) -> bool:
+    return bool(ROW.match(head(file, 256)))
+
+
+def find_config(tree: Tree) -> Config | None:
+    files = [tree.only] if tree.only and tree.only.suffix in (".yaml", ".yml", ".data") else []
+    for suffixes, mark in (((".yaml", ".yml"), rb"(?m)^\W*(names|nc)\W*:"), ((".data",), rb"(?m)^names\s*=")):
+        files = files or [
+            f for f in tree.files(*suffixes) if f.name == "data.yaml" or re.search(mark, head(f, 1 << 20))
+        ]
+    if len(files) > 1:
+        raise ValueError(f"{files[0]} and {files[1]} both describe a YOLO data set: name one of them")
+    return (read_darknet if files[0].suffix == ".data" else read_yaml)(files[0]) if files else None
 
 
 def splits(tree: Tree) -> Splits:
-    configs = [tree.only] if tree.only else tree.files(".yaml", ".yml")
-    configs = [f for f in configs if f.name == "data.yaml" or re.search(rb"(?m)^\W*(names|nc)\W*:", f.read_bytes())]
-    if len(configs) > 1:
-        raise ValueError(f"{configs[0]} and {configs[1]} both describe a YOLO data set: name one of them")
-    if configs:
-        return from_yaml(configs[0])
-    if lists := [f for f in tree.files(".names", "classes.txt") if f.suffix == ".names" or f.name == "classes.txt"]:
-        names = [name for _, name in lines(lists[0])]
-        return {s: partial(read, images, names, [lists[0]]) for s, images in tree.by_split(tree.images()).items()}
-    return {}
+    config = find_config(tree)
+    if not config and not class_lists(tree):
+        return {}
+    found: Splits = {}
+    if not (config and "train" in config.places):  # what is not declared goes by the folders' names
+        by_folder = tree.by_split(tree.images())
+        found = {split: partial(read, tree, config, images, guessed=True) for split, images in by_folder.items()}
+    lists: dict[str, list[Path]] = {}
+    for file in tree.files(".txt"):
+        if (split := split_name(file.stem)) and re.match(rb"[^\n]+\.[a-zA-Z]{3,4}\s*(\n|$)", head(file)):
+            lists.setdefault(split, []).append(file)
+    for split, files in lists.items():
+        places = [str(f) for f in files if SPLIT.fullmatch(f.stem)] or [*map(str, files)]
+        if not (config and {Path(p).name for ps in config.places.values() for p in ps} & {f.name for f in files}):
+            found[split] = partial(read_places, tree, config, places)
+    if not config:
+        return found
+    for split, places in config.places.items():
+        # Roboflow lists every split, whether it exported it or not. A mistyped path may still have its folder.
+        if split == "train" or any(candidates(place, config.file, config.base) for place in places):
+            found[split] = partial(read_places, tree, config, places)
+        elif images := tree.by_split(tree.images()).get(split):
+            found[split] = partial(read, tree, config, images, guessed=True)
+    return found
 
 
-def from_yaml(file: Path) -> Splits:
+def read_darknet(file: Path) -> Config:
+    settings = {name.strip(): value.strip() for name, _, value in (line.partition("=") for _, line in lines(file))}
+    places = {split_name(name) or name: [value] for name, value in settings.items() if SPLIT.fullmatch(name)}
+    places.pop("holdout", None)  # Darknet's `eval` names a metric
+    with reading(file):
+        names = lines(locate(settings["names"], file, file.parent))
+    return Config(file, file.parent, places, [name for _, name in names])
+
+
+def read_yaml(file: Path) -> Config:
     import yaml
 
     with reading(file):
@@ -32,8 +87,8 @@ def from_yaml(file: Path) -> Splits:
             config = yaml.load(file.read_bytes(), yaml.BaseLoader)  # all text: a class may be called "no" or 007
         except yaml.YAMLError as error:
             raise ValueError(" ".join(str(error).split())) from error
-        if not isinstance(config, dict) or not any(map(config.get, SPLITS)):
-            raise ValueError("it has no train, val or test entry to say where the images are")
+        if not isinstance(config, dict):
+            raise ValueError("it is not a mapping with the classes' names")
         names = config.get("names") or [f"class {i}" for i in range(min(int(config["nc"]), 10_000))]
         if isinstance(names, dict):
             names = {int(number): name for number, name in names.items()}
@@ -42,22 +97,22 @@ def from_yaml(file: Path) -> Splits:
             raise ValueError("names must be a list or a mapping of class names")
         if int(config.get("nc") or len(names)) != len(names):
             raise ValueError(f"nc is {config['nc']}, but there are {len(names)} names")
-        base, found = file.parent / normal(config.get("path") or "."), {}
-    for name in SPLITS:
-        if (places := config.get(name)) and places not in ("null", "~"):
-            places = [str(place) for place in places] if isinstance(places, list) else [str(places)]
-            # Roboflow lists every split, whether it exported it or not.
-            if name == "train" or any(candidates(place, file, base) for place in places):
-                found[split_name(name) or name] = partial(read_places, file, base, places, names)
-    return dict(found)
+        places = {
+            split_name(name) or name: [*map(str, value)] if isinstance(value, list) else [str(value)]
+            for name, value in config.items()
+            if SPLIT.fullmatch(name) and value and value not in ("null", "~")
+        }
+        points, values = map(int, config.get("kpt_shape") or (0, 0))
+        return Config(file, file.parent / normal(config.get("path") or "."), places, names, points * values)
 
 
 def candidates(place: str, config: Path, base: Path) -> list[Path]:
     """Where it says; then beside data.yaml, with more and more leading folders cut off, but never the split's."""
     parts = [part for part in Path(normal(place)).parts if part not in ("/", "..")]
-    tails = [Path(*parts[i:]) for i in range(len(parts))]
-    tails = [tail for tail in tails if len(tail.parts) > 1 or not any(map(SPLIT.fullmatch, parts[-2:-1]))]
-    return [path for path in (base / normal(place), *(config.parent / tail for tail in tails)) if path.exists()]
+    last = max((i for i, part in enumerate(parts[:-1]) if SPLIT.fullmatch(part) and i >= len(parts) - 3), default=None)
+    tails = [Path(*parts[i:]) for i in range(len(parts) if last is None else last + 1)]
+    paths = base / normal(place), *(config.parent / tail for tail in tails)
+    return [Path(os.path.normpath(path)) for path in paths if path.exists()]
 
 
 def locate(place: str, config: Path, base: Path) -> Path:
@@ -66,45 +121,106 @@ def locate(place: str, config: Path, base: Path) -> Path:
     return found[0]
 
 
-def read_places(config: Path, base: Path, places: list[str], names: list[str]) -> Listing:
-    images, files = [], [config]
+def read_places(tree: Tree, config: Config | None, places: list[str]) -> Listing:
+    images, watched = [], []
     for place in places:
-        files.append(path := locate(place, config, base))
+        watched.append(path := locate(place, config.file, config.base) if config else Path(place))
         if path.is_dir():
             images += Tree(path).images()
+        elif path.suffix.lower() in SUFFIXES:
+            images.append(path)
         else:
-            images += [locate(line, path, path.parent) for _, line in lines(path)]
-    return read(list(dict.fromkeys(images)), names, files)
+            for _, line in lines(path):  # one that is missing is a fault only if this split is used
+                found = candidates(line, path, path.parent)
+                images.append(found[0] if found else tree.find_image(line, path, split_name(path.stem)))
+    listing = read(tree, config, list(dict.fromkeys(images)))
+    listing.files += watched
+    return listing
 
 
-def label_file(image: Path) -> Path:
-    """Under `labels` in place of the last `images` folder, or else beside the image."""
-    parts, beside = list(image.with_suffix(".txt").parts), image.with_suffix(".txt")
-    for i in reversed(range(len(parts) - 1)):
-        if parts[i].lower() == "images":
-            for name in ("labels", "Labels", "Annotations"):
-                if (file := Path(*parts[:i], name, *parts[i + 1 :])).parent.is_dir() and not beside.exists():
-                    return file
-            break
-    return beside
-
-
-def read(images: list[Path], names: list[str], files: list[Path]) -> Listing:
-    labels = {image: label_file(image) for image in images}
-    return Listing(
-        [Entry(image, file, partial(boxes, file, names)) for image, file in labels.items()], names, files=files
+@cache
+def label_folders(folder: Path) -> list[Path]:
+    """The images' own folder, then those with `labels` in place of an `images`."""
+    parts = folder.parts
+    swapped = (
+        Path(*parts[:i], name, *parts[i + 1 :])
+        for i in reversed(range(len(parts)))
+        if parts[i].lower() in ("images", "jpegimages")
+        for name in ("labels", "Labels", "Annotations", "annotations")
     )
+    return [folder, *swapped]
 
 
-def boxes(file: Path, names: list[str], frame: Frame) -> list[Box]:
+def class_names(tree: Tree, config: Config | None) -> Callable[[Path], list[str]]:
+    """For a folder of label files: the classes that its numbers stand for, from the nearest list."""
+    lists = {file: [name for _, name in lines(file)] for file in class_lists(tree)}
+
+    @cache
+    def names(folder: Path) -> list[str]:
+        if config:  # labelImg numbers by the list that it saves beside the labels, whatever data.yaml says
+            number = {key(name): i for i, name in enumerate(config.names)}
+            for file in (file for file in lists if file.parent == folder):
+                if any(number.get(key(name), i) != i for i, name in enumerate(lists[file])):
+                    raise ValueError(f"{file} and {config.file} number the classes differently")
+            return config.names
+        nearness = {f: (shared(f.parent.parts, folder.parts), folder.is_relative_to(f.parent)) for f in lists}
+        first, *others = (file for file in lists if nearness[file] == max(nearness.values()))
+        for other in others:
+            if lists[other] != lists[first]:
+                raise ValueError(f"{first} and {other} differ, and either could name the classes of {folder}")
+        return lists[first]
+
+    return names
+
+
+def read(tree: Tree, config: Config | None, images: list[Path], guessed: bool = False) -> Listing:
+    @cache
+    def texts(folder: Path) -> dict[str, Path]:
+        files = sorted(folder.iterdir()) if folder.is_dir() else []
+        return {key(file.stem): file for file in files if file.suffix.lower() == ".txt" and file.name[0] != "."}
+
+    def label_file(image: Path) -> Path | None:
+        found = (texts(f).get(key(name)) for f in label_folders(image.parent) for name in (image.stem, image.name))
+        return next(filter(None, found), None)
+
+    def read_boxes(file: Path, frame: Frame) -> list[Box]:
+        return boxes(file, names(file.parent), config.point_values if config else 0, frame)
+
+    names, labels = class_names(tree, config), {image: label_file(image) for image in images}
+    entries = [
+        Entry(image, file, partial(read_boxes, file)) if file else Entry(image) for image, file in labels.items()
+    ]
+    folders = list(dict.fromkeys(folder for image in images for folder in label_folders(image.parent)))
+    classes = config.names if config else [name for file in class_lists(tree) for _, name in lines(file)]
+    listing = Listing(entries, classes, files=folders, guessed=guessed)
+
+    # An image without a label file has no objects, unless its file has gone astray.
+    own_splits = {None, *map(tree.split_of, images)}
+    strays = {file for file in tree.files(".txt") if tree.split_of(file) in own_splits}
+    strays |= {file for folder in folders for file in texts(folder).values()}
+    strays -= {*labels.values(), *map(label_file, tree.images())}
+    if orphans := sorted(filter(holds_rows, strays)):
+        listing.left_out["label files without an image"] = orphans
+        if bare := [image for image, file in labels.items() if not file]:
+            listing.fault = (
+                f"{orphans[0]} belongs to no image, and {bare[0]} has no label file, so its objects would be learnt as "
+                "background: pair them, or remove the label files that have no image"
+            )
+    return listing
+
+
+def boxes(file: Path, names: list[str], point_values: int, frame: Frame) -> list[Box]:
     found = []
-    for number, line in lines(file) if file.exists() else []:  # no file means no objects
+    for number, line in lines(file):
         with reading(f"line {number}"):
             label, *values = map(float, line.split())
             if label not in range(len(names)):
                 raise ValueError(f"unknown class id {label:g}: there are {len(names)} classes, from 0")
+            if point_values and len(values) not in (4, 4 + point_values):
+                raise ValueError(f"{1 + len(values)} columns are not a box and the key points of kpt_shape")
+            values = values[:4] if point_values else values
             if len(values) < 4 or len(values) % 2:
-                hint = "; is the sixth a confidence?" if len(values) == 5 else ""
+                hint = "; is the sixth a confidence?" if len(values) == 5 else "; key points need a kpt_shape"
                 raise ValueError(f"{1 + len(values)} columns are neither `class cx cy w h` nor a polygon{hint}")
             if not all(-0.5 <= value <= 1.5 for value in values):
                 raise ValueError("coordinates must be finite fractions of the image, in 0..1, not pixels")

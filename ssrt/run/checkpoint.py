@@ -13,7 +13,10 @@ from rtdetr.weights import FORMAT, check_format, load_file
 
 from ..config import Config
 from ..system.files import atomic
+from ..system.version import provenance
 from .optim import Optimizer
+
+NAMES_AND_BOXES = "image names, labels or number of processes"
 
 
 class State(NamedTuple):
@@ -24,7 +27,7 @@ class State(NamedTuple):
     optimizer: Optimizer
 
 
-def save(file: Path, state: State, cfg: Config, step: int, data: str) -> None:
+def save(file: Path, state: State, cfg: Config, step: int, data: dict[str, str]) -> None:
     """The step and the seed stand for the schedule, the random state and the position in the data."""
     model, teacher, optimizer = state
     saved = {
@@ -36,6 +39,7 @@ def save(file: Path, state: State, cfg: Config, step: int, data: str) -> None:
         "config": asdict(cfg),
         "step": step,
         "data": data,
+        "code": provenance(),
     }
     torch.save(saved, contents := io.BytesIO())  # writing to a file itself, torch hides why a write failed
     try:
@@ -52,7 +56,16 @@ def load(file: Path) -> dict[str, Any]:
     if not isinstance(saved, dict) or not {"format", "optimizer"} <= saved.keys():
         raise ValueError(f"{file} is not the checkpoint of a run; to start from plain weights, use --weights")
     check_format(saved, file)
-    return saved
+    if saved["format"] == 1:  # which had one level for all classes, and one digest of the data
+        model, classes = saved["model"], saved["detector"]["classes"]
+        model["prototypes.level"] = model["prototypes.level"].repeat(len(classes))
+        saved["data"] = {NAMES_AND_BOXES: saved["data"]}
+    return saved | {"config": migrate_config(saved["config"])}
+
+
+def migrate_config(settings: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 lacked these two settings, and trained as they say."""
+    return {"hard_labels": True, "quota": 0.0} | settings
 
 
 def restore(saved: dict[str, Any], state: State) -> None:

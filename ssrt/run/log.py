@@ -4,36 +4,28 @@ import json
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ..cap import STAGES, PseudoLabels, View
+from ..cap import STAGES
 from ..config import Config
 from ..scoring import draw
 from ..scoring.metrics import Scores, table
+from ..system.console import say
 from ..system.files import atomic
 from ..system.processes import all_sum, processes
+from ..teacher import Teaching
 
 PATIENCE = 5  # non-finite steps in a row that end a run
 
 
-class Teaching(NamedTuple):
-    """What the teacher saw in a step, and what came of it."""
-
-    real: Tensor  # (B, 3, H, W)
-    fake: Tensor
-    candidates: View  # its detections, on the fake view if CAP is on
-    pseudo: PseudoLabels
-    pyramid: list[Tensor]  # its encoder's maps of the real view
-
-
-def teaching_stats(teaching: Teaching) -> dict[str, Tensor]:
+def teaching_stats(teaching: Teaching, K: int) -> dict[str, Tensor]:
     """Sums over the batch, still on the device."""
-    logits, pseudo = teaching.candidates.logits, teaching.pseudo
-    classes = torch.arange(logits.shape[-1], device=logits.device)
+    pseudo = teaching.pseudo
+    classes = torch.arange(K, device=pseudo.mask.device)
 
     def per_class(labels: Tensor, mask: Tensor) -> Tensor:
         return ((labels[..., None] == classes) & mask[..., None]).sum((0, 1))  # (K,)
@@ -42,8 +34,9 @@ def teaching_stats(teaching: Teaching) -> dict[str, Tensor]:
         "kept": per_class(pseudo.labels, pseudo.mask),
         "quality": (pseudo.quality * pseudo.mask.sum(1)).sum(),
     }
-    if pseudo.passed is not None:
-        stats |= {stage: per_class(logits.argmax(-1), pseudo.passed > i) for i, stage in enumerate(STAGES[:-1])}
+    if teaching.candidates and pseudo.passed is not None:
+        labels = teaching.candidates.logits.argmax(-1)
+        stats |= {stage: per_class(labels, pseudo.passed > i) for i, stage in enumerate(STAGES[:-1])}
     return stats
 
 
@@ -61,19 +54,15 @@ class Log:
             self.rows = [row for row in map(json.loads, whole) if row["step"] <= step]
             with atomic(log) as stream:
                 stream.write("".join(json.dumps(row) + "\n" for row in self.rows).encode())
-        self.bar = tqdm(total=cfg.steps, initial=step, disable=not out, unit="step", dynamic_ncols=True)
+        self.bar = tqdm(total=cfg.steps, initial=step, disable=None if out else True, unit="step", dynamic_ncols=True)
         if not find_spec("matplotlib"):
-            self.say("install matplotlib to get curves.png")
+            say("install matplotlib to get curves.png")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.bar.close()
-
-    def say(self, text: str) -> None:
-        if self.out:
-            self.bar.write(text)
 
     def add(self, stats: dict[str, Tensor]) -> None:
         # A CUDA graph would overwrite its outputs in the next step.
@@ -107,10 +96,13 @@ class Log:
         with (self.out / "metrics.jsonl").open("a") as log:
             log.write(json.dumps(row) + "\n")
         shown = ("loss", "labels_per_image", "quality", "dam_changed")
-        self.bar.set_postfix({name: f"{row[name]:.3g}" for name in shown if name in row})
+        values = ", ".join(f"{name} {row[name]:.3g}" for name in shown if name in row)
+        if self.bar.disable:  # the output is a file or a pipe, which gets a line for each row
+            say(f"step {step:,} of {self.cfg.steps:,}: {values}")
+        self.bar.set_postfix_str(values)
         self.warn(step)
         if scores:
-            self.say(table({f"step {step}": scores}))
+            say(table({f"step {step}": scores}))
 
     def pseudo_label_row(self, mean: dict[str, Any]) -> dict[str, Any]:
         B, kept = self.cfg.batch_size, sum(mean["kept"])
@@ -120,6 +112,8 @@ class Log:
             for stage in STAGES
             if stage in mean
         }
+        if "trust" in mean:
+            row["trust"] = dict(zip(self.classes, mean["trust"], strict=True))
         if self.cfg.cap:
             row["quality"] = mean["quality"] / (kept or 1)
             row["agreement"] = sum(mean["paired"]) / (sum(mean["confident"]) or 1)
@@ -137,6 +131,7 @@ class Log:
         if not any(counts):
             stage = next(name for name, count in rows[-1]["funnel"].items() if not any(count.values()))
             flag = {"confident": "--tau-cls", "paired": "--tau-box", "good": "--tau-q"}.get(stage, "--threshold")
+            flag = "--tau-cls" if self.cfg.quota and stage != "paired" else flag
             kind, text = (
                 "empty",
                 f"the target branch is empty: no pseudo-label since the burn-in. Lengthen --burn-in or lower {flag}",
@@ -150,12 +145,14 @@ class Log:
             return
         self.warned[kind] += 1
         if self.warned[kind].bit_count() == 1 or step == self.cfg.steps:
-            self.say(f"warning: {text}")
+            say(f"warning: {text}")
 
     def draw(self, teaching: Teaching | None) -> None:
         if self.out and teaching:
-            draw.teaching_sheet(*teaching[:4], self.classes).save(self.out / "pseudo-labels.jpg", quality=90)
+            sheet = draw.teaching_sheet(*teaching.target, teaching.candidates, teaching.pseudo, self.classes)
+            draw.save(sheet, self.out / "pseudo-labels.jpg", atomic)
         if self.out and self.rows and find_spec("matplotlib"):
             from ..scoring.plots import curves
 
-            curves(self.rows, self.out / "curves.png")
+            with atomic(self.out / "curves.png") as stream:
+                curves(self.rows, stream)

@@ -1,11 +1,10 @@
 """The one place where a run's settings are decided. A later layer wins over an earlier one:
 
-    Config's defaults -> the method's preset -> the run that is resumed or branched off -> the user's flags
+    Config's defaults -> the method's preset -> the run or the weights that it starts from -> the user's flags
 
 `configure` then works out what was left open, and `schedule` the lengths, which wait for the data.
 """
 
-import json
 import math
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -13,12 +12,14 @@ from typing import Any
 
 import torch
 
-from rtdetr.weights import DINOV2
+from rtdetr.model import model_name
+from rtdetr.weights import DINOV2, Weights
 
 from ..config import METHODS, Config, parse_size
 from ..data import catalog
 from ..system.device import worth_compiling
 from ..system.processes import processes
+from . import checkpoint, folder
 
 Given = dict[str, Any]  # some of Config's fields
 
@@ -26,7 +27,9 @@ WEIGHTS = {"tiny": "imagenet", "nano": "none", **DINOV2}  # of the models that h
 # The learning rate, and the backbone's share of it: RT-DETR's own recipe, then our small models'.
 RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01)}
 RATES |= {"tiny": (4e-4, 0.25), "nano": (2e-3, 1.0), "dino-s": (4e-4, 0.0)}
-PATHS = {"src", "tgt", "src_fake", "tgt_fake", "data_root"}
+PATHS = {"src", "tgt", "src_fake", "tgt_fake", "teacher", "data_root"}
+INHERITED = {"src", "tgt", "classes", "data_root", "fog", "model", "weights", "size", "freeze_norms", "seed", "mu"}
+INHERITED |= {"epochs", "steps", "batch_size", "warmup", "lr", "backbone_lr", "weight_decay", "clip"}
 # These do not change what is learnt, so a resumed run may set them anew.
 RUNTIME = {"out", "resume", "device", "compile", "cuda_graphs", "save_every", "eval_every", "log_every", "data_root"}
 
@@ -34,24 +37,25 @@ RUNTIME = {"out", "resume", "device", "compile", "cuda_graphs", "save_every", "e
 def located(given: Given) -> Given:
     """With a folder for the run, and with absolute paths, so that it can be resumed from anywhere."""
     names = [Path(given[key]).resolve().name for key in ("src", "tgt") if given.get(key)]
+    if not names and given.get("start_from"):
+        names = [Path(given["start_from"]).resolve().parent.name]
     out = Path(given.get("out") or Path("runs", "-".join([*names, given.get("method", Config.method)])))
     paths = {name for name in PATHS & given.keys() if given[name] not in ("", *catalog.BENCHMARKS)}
-    return given | {name: str(Path(given[name]).resolve()) for name in paths} | {"out": str(out)}
+    return given | {name: str(catalog.absolute(given[name])) for name in paths} | {"out": str(out)}
 
 
 def resumed(given: Given) -> Given | None:
-    """The settings of the run in --out, if there is one."""
+    """The settings of the run in --out, if there is one to resume."""
     out = Path(given["out"])
-    if not (out / "config.json").exists():
-        if given.get("resume") and not (given.get("src") or given.get("start_from")):
-            raise FileNotFoundError(f"there is no run to resume in {out}")
-        if (out / "last.pt").exists():
-            raise FileExistsError(f"{out} holds a checkpoint but no config.json: choose another --out")
+    written, complete = folder.written_settings(out), bool(given.get("src") or given.get("start_from"))
+    if not written and given.get("resume") and not complete:
+        raise FileNotFoundError(f"there is no run to resume in {out}")
+    if not written or (complete and not folder.has_checkpoint(out)):
         return None
     if not given.get("resume"):
         raise FileExistsError(f"{out} already holds a run: add --resume, or choose another --out")
     # A setting newer than the run takes its default, not what the method's preset has since come to hold.
-    written = json.loads((out / "config.json").read_bytes())
+    written = checkpoint.migrate_config(written)
     saved = {name: written.get(name, default) for name, default in asdict(Config()).items()}
     if changed := [name for name in given if name not in RUNTIME and given[name] != saved[name]]:
         conflicts = (f"--{name.replace('_', '-')} was {saved[name]!r}, not {given[name]!r}" for name in changed)
@@ -59,13 +63,26 @@ def resumed(given: Given) -> Given | None:
     return saved
 
 
-def branched(given: Given, checkpoint: dict[str, Any]) -> Given:
-    """Unless told otherwise, a run that branches off another takes that one as its burn-in."""
-    return {"burn_in": checkpoint["step"]}
+def branched(given: Given, saved: dict[str, Any]) -> Given:
+    """A run that branches off a checkpoint keeps its data, model and schedule, and takes it as its burn-in.
+
+    The method is not inherited: to try another is the point of branching.
+    """
+    inherited = {name: saved["config"][name] for name in INHERITED}
+    if "epochs" in given or inherited["steps"] <= saved["step"]:
+        del inherited["steps"]
+    if "lr" in given:
+        del inherited["backbone_lr"]
+    return inherited | {"burn_in": saved["step"]}
+
+
+def of_weights(found: Weights) -> Given:
+    """The model that a weights file holds, and the input size that it was trained at."""
+    return {"model": model_name(found), "size": "{}x{}".format(*found.size)}
 
 
 def settle(given: Given, earlier: Given) -> Config:
-    """The settings of a whole run, from the user's flags and from `resumed` or `branched`."""
+    """The settings of a whole run, from the user's flags and from `resumed`, `branched` or `of_weights`."""
     if "steps" in given and "epochs" in given:
         raise ValueError("give --steps or --epochs, not both")
     cfg = configure(**earlier | given)
@@ -79,7 +96,12 @@ def settle(given: Given, earlier: Given) -> Config:
 def configure(**given: Any) -> Config:
     """Defaults, then the method's preset, then what is given; checked, and completed as far as needs no data."""
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
-    cfg = Config(**METHODS[given.get("method", Config.method)] | given)
+    preset = METHODS[given.get("method", Config.method)]
+    if given.get("teacher"):  # CAP and DAM need the moving average's own pass
+        preset = preset | {"self_train": True, "cap": False, "dam": False}
+    if given.keys() & {"threshold", "tau_q"}:
+        preset = preset | {"quota": 0.0}
+    cfg = Config(**preset | given)
     check(cfg)
     weights = cfg.weights or WEIGHTS.get(cfg.model, "coco")
     lr, share = RATES.get(cfg.model, (1e-4, 0.1))
@@ -90,7 +112,7 @@ def configure(**given: Any) -> Config:
         classes=cfg.classes or catalog.usual_classes(cfg.src, cfg.tgt),
         lr=lr,
         backbone_lr=cfg.backbone_lr or lr * (1 if weights == "none" else share),
-        lam=given.get("lam", 2.0 if cfg.cap else 1.0),
+        lam=given.get("lam", 2.0 if cfg.cap and cfg.hard_labels else 1.0),
     )
     return schedule(cfg, images=0) if cfg.steps else cfg
 
@@ -104,6 +126,8 @@ def check(cfg: Config) -> None:
     parse_size(cfg.size)
     if (cfg.cap or cfg.dam or cfg.mask) and not cfg.self_train:
         raise ValueError("--cap, --dam and --mask act on pseudo-labels, so they need --self-train")
+    if cfg.teacher and (cfg.cap or cfg.dam or not cfg.self_train):
+        raise ValueError("--teacher's labels replace the moving average's: leave out --cap, --dam and --no-self-train")
     if (cfg.src_fake and not (cfg.fake or cfg.early_fake)) or (cfg.tgt_fake and not cfg.cap):
         raise ValueError("--src-fake is read only with --fake or --early-fake, and --tgt-fake only with --cap")
 
@@ -114,7 +138,7 @@ def schedule(cfg: Config, images: int) -> Config:
     burn_in = cfg.burn_in if cfg.burn_in >= 0 else steps // 5
     if burn_in > steps:
         raise ValueError(f"a burn-in of {burn_in} steps is longer than the run's {steps}")
-    warmup = cfg.warmup if cfg.warmup >= 0 else burn_in // 4
+    warmup = cfg.warmup if cfg.warmup >= 0 else (burn_in or steps // 5) // 4
     return replace(cfg, steps=steps, burn_in=burn_in, warmup=warmup, eval_every=cfg.eval_every or max(steps // 10, 500))
 
 

@@ -8,7 +8,6 @@ from rtdetr.model import Backbone
 
 from ..config import Config
 from . import checkpoint
-from .prepare import Data
 
 
 def find_checkpoint(out: str, start_from: str) -> dict[str, Any] | None:
@@ -18,35 +17,43 @@ def find_checkpoint(out: str, start_from: str) -> dict[str, Any] | None:
     return checkpoint.load(Path(file)) | {"file": file, "own": file == own} if file else None
 
 
-def find_weights(cfg: Config) -> Path | None:
+def find_weights(cfg: Config) -> weights.Weights | None:
     name = cfg.weights
     if name in ("coco", "imagenet"):
         if cfg.model not in (weights.COCO if name == "coco" else weights.IMAGENET):
             raise ValueError(f"--model {cfg.model} has no {name} weights")
         name = cfg.model if name == "coco" else weights.IMAGENET[cfg.model]
-    return None if name == "none" else weights.find(name)
+    return None if name == "none" else weights.read(name)
 
 
-def new_student(cfg: Config, file: Path | None, data: Data) -> RTDETR:
-    classes = data.source.classes
-    student = RTDETR.from_pretrained(file, classes, cfg.model) if file else RTDETR(cfg.model, classes)
+def new_student(cfg: Config, found: weights.Weights | None, classes: list[str]) -> RTDETR:
+    student = RTDETR.from_weights(found, classes, cfg.model) if found else RTDETR(cfg.model, classes)
     student.size = cfg.shape
     return student
 
 
-def saved_student(cfg: Config, saved: dict[str, Any], data: Data, digest: str) -> RTDETR:
+def carried_over(found: weights.Weights, classes: list[str]) -> str:
+    known = found.rows(classes)
+    kept, fresh = ([repr(name) for i, name in enumerate(classes) if (i in known) == kind] for kind in (True, False))
+    return f"classes carried over from {found.name}: {', '.join(kept) or 'none'}; new: {', '.join(fresh) or 'none'}"
+
+
+def saved_student(cfg: Config, saved: dict[str, Any], classes: list[str]) -> RTDETR:
     """An empty model for `checkpoint.restore` to fill, if the checkpoint suits this run."""
     about = saved["detector"]
-    if (Spec(**about["spec"]), about["classes"]) != (SPECS[cfg.model], data.source.classes):
+    if (Spec(**about["spec"]), about["classes"]) != (SPECS[cfg.model], classes):
         raise ValueError(f"{saved['file']} has another --model, or other classes: {', '.join(about['classes'])}")
-    if saved["own"] and saved["data"] != digest:
-        raise ValueError(
-            f"the images, the labels or the number of processes have changed since {saved['file']}: "
-            "to go on regardless, --start-from it in a new --out"
-        )
     if saved["step"] > cfg.steps:
         raise ValueError(f"{saved['file']} is at step {saved['step']}, past this run's end at {cfg.steps}")
-    return RTDETR(cfg.model, about["classes"], cfg.shape, about["eps"])
+    return RTDETR(cfg.model, classes, cfg.shape, about["eps"])
+
+
+def check_same_data(saved: dict[str, Any], digests: dict[str, str]) -> None:
+    if saved["own"] and (changed := [what for what, was in saved["data"].items() if digests.get(what) != was]):
+        raise ValueError(
+            f"the {' and the '.join(changed)} have changed since {saved['file']}: "
+            "to go on regardless, --start-from it in a new --out"
+        )
 
 
 def freeze(student: RTDETR, cfg: Config) -> RTDETR:

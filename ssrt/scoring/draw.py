@@ -1,19 +1,26 @@
 """Boxes on images, and sheets of such images."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Callable, Iterable, Sequence
 from colorsys import hsv_to_rgb
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+import torch
+from PIL import Image, ImageFont, ImageOps
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
+from torchvision.transforms.v2.functional import pad, pil_to_tensor, to_pil_image
+from torchvision.utils import draw_bounding_boxes, make_grid
 
 from rtdetr.boxes import to_xyxy
 
 from ..cap import PseudoLabels, View
-from ..data.images import read_image
+from ..data.images import SIGNATURE, read_image
 from ..data.records import Dataset
+from ..system.files import output
 
 Colour = tuple[int, ...] | str
 Mark = tuple[Any, str, Colour]  # xyxy in 0..1, caption, colour
@@ -26,21 +33,31 @@ def colour(label: float) -> Colour:
 
 def annotate(image: Image.Image, marks: Iterable[Mark], title: str = "", width: int | None = None) -> Image.Image:
     """A copy with the marks on it, fitted to `width` if given."""
-    image = ImageOps.contain(image, (width, width)) if width else image.copy()
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(11, image.width // 80))
+    image = ImageOps.contain(image, (width, width)) if width else image
+    if not (marks := [*marks, *[((0, 0, 0, 0), title, "white")] * bool(title)]):
+        return image
+    boxes, captions, colours = zip(*marks, strict=True)
+    drawn = draw_bounding_boxes(
+        pil_to_tensor(image),
+        torch.from_numpy(np.array(boxes) * (2 * image.size)),
+        [caption or None for caption in captions],
+        list(colours),
+        width=max(2, image.width // 500),
+        font=io.BytesIO(ImageFont.load_default(10).font_bytes),  # type: ignore[union-attr]
+        font_size=max(11, image.width // 80),
+        fill_labels=True,
+    )
+    return to_pil_image(drawn)
 
-    def caption(x: float, y: float, text: str, background: Colour) -> None:
-        pen.rectangle(pen.textbbox((x, y), text, font), background)
-        pen.text((x, y), text, "black", font)
 
-    for box, text, shade in marks:
-        x1, y1, x2, y2 = (float(v) * side for v, side in zip(box, 2 * image.size, strict=True))
-        pen.rectangle((x1, y1, x2, y2), outline=shade, width=max(2, image.width // 500))
-        if text:
-            caption(x1, max(0, y1 - 1.1 * max(11, image.width // 80)), text, shade)
-    if title:
-        caption(3, 1, title, "white")
-    return image
+def save(picture: Image.Image, file: Path, writer: Callable[[Path], AbstractContextManager[BinaryIO]] = output) -> None:
+    """Signed, so that it is not taken for data if it lands in a data set's folder."""
+    format, text = Image.registered_extensions().get(file.suffix.lower()), PngInfo()
+    if format not in Image.SAVE:
+        raise ValueError(f"{file} must end in .jpg or .png")
+    text.add_text("comment", SIGNATURE)
+    with writer(file) as stream:
+        picture.save(stream, format, quality=90, comment=SIGNATURE, pnginfo=text)
 
 
 def detection_marks(rows: np.ndarray, classes: Sequence[str], threshold: float = 0.5) -> list[Mark]:
@@ -49,19 +66,17 @@ def detection_marks(rows: np.ndarray, classes: Sequence[str], threshold: float =
 
 
 def sheet(tiles: Sequence[Image.Image], columns: int) -> Image.Image:
-    W, H = max(tile.width for tile in tiles) + 4, max(tile.height for tile in tiles) + 4
-    page = Image.new("RGB", (W * min(columns, len(tiles)), H * -(-len(tiles) // columns)), "white")
-    for i, tile in enumerate(tiles):
-        page.paste(tile, (i % columns * W + 2, i // columns * H + 2))
-    return page
+    H, W = max(tile.height for tile in tiles), max(tile.width for tile in tiles)
+    padded = [pad(pil_to_tensor(tile), [0, 0, W - tile.width, H - tile.height], 255) for tile in tiles]
+    return to_pil_image(make_grid(padded, columns, padding=4, pad_value=255))
 
 
 def to_image(image: Tensor) -> Image.Image:
-    return Image.fromarray((image.detach().clamp(0, 1) * 255).byte().permute(1, 2, 0).cpu().numpy())
+    return to_pil_image(image.detach().float().clamp(0, 1))
 
 
 def teaching_sheet(
-    real: Tensor, fake: Tensor, found: View, pseudo: PseudoLabels, classes: Sequence[str]
+    real: Tensor, fake: Tensor, found: View | None, pseudo: PseudoLabels, classes: Sequence[str]
 ) -> Image.Image:
     """Left, the real view with the labels kept. Right, with CAP, the fake view with those turned down."""
     tiles = []
@@ -69,7 +84,7 @@ def teaching_sheet(
         boxes, labels = to_xyxy(pseudo.boxes[i][pseudo.mask[i]]).tolist(), pseudo.labels[i][pseudo.mask[i]].tolist()
         kept = [(box, classes[label], colour(label)) for box, label in zip(boxes, labels, strict=True)]
         tiles.append(annotate(to_image(real[i]), kept, "real view: kept", 640))
-        if pseudo.passed is not None:
+        if found and pseudo.passed is not None:
             stages = zip(to_xyxy(found.boxes[i]).tolist(), pseudo.passed[i].tolist(), strict=True)
             rejected = [(box, *REJECTED[passed]) for box, passed in stages if passed in REJECTED]
             tiles.append(annotate(to_image(fake[i]), rejected, "fake view: rejected", 640))

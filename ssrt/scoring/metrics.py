@@ -48,7 +48,7 @@ def detect(model: RTDETR, pixels: Iterable[np.ndarray], fast: bool = False) -> I
 
 def detect_all(model: RTDETR, pixels: Pixels, data: Dataset, fast: bool = True) -> list[np.ndarray]:
     """`detect` on a whole data set, with boxes in each image's original pixels."""
-    images = (pixels[i] for i in trange(len(data), desc="detecting", delay=2, leave=False))
+    images = (pixels[i] for i in trange(len(data), desc="detecting", delay=2, leave=False, disable=None))
     return [rows * [W, H, W, H, 1, 1] for rows, (W, H) in zip(detect(model, images, fast), data.sizes, strict=True)]
 
 
@@ -74,7 +74,11 @@ def as_coco(data: Dataset, boxes: Iterable[tuple[int, Any, float, dict[str, Any]
 
 def score(detections: list[np.ndarray], data: Dataset) -> Scores:
     """`detections`: for each image, rows of x1, y1, x2, y2 in original pixels, score and label."""
-    crowd = ({"iscrowd": int(ignore)} for ignore in data.ignore)
+    # A crowd excuses any detection inside it. A box whose area is out of range excuses one match, as VOC's difficult.
+    crowd = ({"iscrowd": int(c), "area": -1 if i else 1} for i, c in zip(data.ignore, data.crowd, strict=True))
+    # COCO counts an image's best 100 detections of a class, which is too few where there are more objects than that.
+    fullest = np.bincount((data.image * len(data.classes) + data.labels)[~data.ignore], minlength=1).max()
+    cap = 100 if fullest <= 100 else max(100, *map(len, detections))
     with redirect_stdout(io.StringIO()):
         truth = as_coco(data, zip(data.image, data.boxes, data.labels, crowd, strict=True))
         found = as_coco(
@@ -82,7 +86,7 @@ def score(detections: list[np.ndarray], data: Dataset) -> Scores:
         )
         result = COCOeval(truth, found, "bbox")
         # We report no AP by size, and skipping it saves three quarters of the time.
-        result.params.areaRng, result.params.areaRngLbl, result.params.maxDets = [[0, 1e10]], ["all"], [100]
+        result.params.areaRng, result.params.areaRngLbl, result.params.maxDets = [[0, 1e10]], ["all"], [cap]
         result.evaluate()
         result.accumulate()
 

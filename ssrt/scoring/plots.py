@@ -1,19 +1,21 @@
 """Charts. These need matplotlib."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from ..data.images import SIGNATURE
+from ..system.files import output
 from .metrics import Scores
 
 plain_text = rc_context({"text.parse_math": False})  # a class may have $ in its name
 
 
 @plain_text
-def curves(rows: list[dict[str, Any]], file: Path) -> None:
+def curves(rows: list[dict[str, Any]], stream: BinaryIO) -> None:
     """A panel for each kind of value in metrics.jsonl, and the latest pseudo-label funnel."""
     keys = list(dict.fromkeys(key for row in rows for key in row))
     panels = {
@@ -23,6 +25,10 @@ def curves(rows: list[dict[str, Any]], file: Path) -> None:
         "pseudo-label health": [key for key in keys if key in ("quality", "agreement", "dam_changed")],
         "discriminators (0.5 is fooled)": [key for key in keys if key.startswith("accuracy_")],
     }
+    drawn = {"step", "skipped", "loss", *(name for names in panels.values() for name in names)}
+    panels["other statistics"] = [
+        key for key in keys if key not in drawn and any(isinstance(row.get(key), float) for row in rows)
+    ]
     panels = {title: names for title, names in panels.items() if names}
     funnel = next((row["funnel"] for row in reversed(rows) if "funnel" in row), None)
     count = max(1, len(panels) + bool(funnel))
@@ -43,7 +49,7 @@ def curves(rows: list[dict[str, Any]], file: Path) -> None:
             axes.barh(np.arange(len(classes)) - i / 5, [counts[name] for name in classes], 0.2, label=stage)
         axes.set_yticks(np.arange(len(classes)) - (len(funnel) - 1) / 10, classes)
         axes.legend()
-    figure.savefig(file, dpi=90)
+    figure.savefig(stream, format="png", dpi=90)
 
 
 @plain_text
@@ -53,4 +59,6 @@ def precision_recall(rows: dict[str, Scores], file: Path) -> None:
         axes = figure.add_subplot(1, len(rows), i, title=title, xlabel="recall (%)", ylabel="precision at IoU 0.5 (%)")
         lines = [axes.plot(np.arange(101), curve)[0] for curve in scores.precision.values()]
         axes.legend(lines, [f"{name} {ap:.1f}" for name, ap in scores.ap50.items()])
-    figure.savefig(file, dpi=100)
+    format = file.suffix[1:].lower() or "png"
+    with output(file) as stream:
+        figure.savefig(stream, format=format, dpi=100, metadata={"comment": SIGNATURE} if format == "png" else None)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..data.records import Dataset, reading
+from ..system.files import write_json
 from .metrics import xywh
 
 
@@ -25,12 +26,16 @@ def write(file: Path, detections: list[np.ndarray], data: Dataset) -> None:
         for r in detections[i].tolist()
         if data.class_ids[int(r[5])] is not None
     ]
-    file.write_text(json.dumps(rows))
+    write_json(file, rows, indent=None)
 
 
 def read(file: Path, data: Dataset) -> list[np.ndarray]:
     """Each image's rows of x1, y1, x2, y2, score and label."""
     images = image_numbers(data)
+    # Ultralytics writes a stem of digits as a number.
+    numbers = {str(int(id)): i for id, i in images.items() if id.isdecimal()}
+    if len(numbers) == sum(map(str.isdecimal, images)):
+        images = numbers | images
     found: list[list[list[float]]] = [[] for _ in data.ids]
     labels = {str(id): label for label, id in enumerate(data.class_ids)}
     with reading(file):

@@ -3,12 +3,14 @@
 import json
 import shutil
 import subprocess
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
 from .. import __version__
 
 
+@cache  # the checkout may move on while a run is going
 def provenance() -> dict[str, str | None]:
     """The package's version, and its commit if it runs from a checkout or was installed from one's URL."""
     root, commit = Path(__file__).parents[2], None
