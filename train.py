@@ -31,7 +31,8 @@ from ssrt.prototypes import Prototypes
 from ssrt.run.log import teaching_stats
 from ssrt.run.optim import Optimizer
 from ssrt.run.run import Run
-from ssrt.system.device import compiled, has_bfloat16
+from ssrt.system.capture import Captured
+from ssrt.system.device import has_bfloat16
 from ssrt.system.errors import plain_errors
 from ssrt.system.processes import all_sum, processes
 from ssrt.teacher import Teaching, Tutor
@@ -148,28 +149,33 @@ class SSRT(nn.Module):
 
 
 def make_step(model: SSRT, optimizer: Optimizer) -> Step:
-    """Loss, update, moving average. Precision, compilation and distribution are applied here, from outside."""
-    cfg, device = model.cfg, model.student.backbone.mean.device
-    forward = compiled(model, cfg.cuda_graphs) if cfg.compile else model
+    """Gradients, update, moving average. Precision, speed and distribution are applied here, from outside."""
+    cfg, device, parameters = model.cfg, model.student.backbone.mean.device, [*optimizer.parameters.values()]
+    forward = torch.compile(model, fullgraph=True, dynamic=False) if cfg.compile else model
     if processes() > 1:
         heads = len([*model.parameters()]) > len([*model.student.parameters()])  # which may idle in the burn-in
         forward = DistributedDataParallel(forward, broadcast_buffers=False, find_unused_parameters=heads)
     # Only the networks' products run in bfloat16. Boxes, costs and losses stay in float32.
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
-    def step(batch: Batch, number: int) -> tuple[Stats, Teaching | None]:
-        if cfg.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
-        optimizer.begin()
+    def backward(batch: Batch, t: Tensor) -> tuple[Stats, Teaching | None, list[Tensor | None]]:
+        optimizer.adamw.zero_grad()
         with autocast:
-            loss, stats, teaching = forward(batch, torch.full((), cfg.progress(number), device=device))
+            loss, stats, teaching = forward(batch, t)
         loss.backward()
-        stats["sound"] = optimizer.finish(loss, number).float()  # clip and AdamW, unless a value is not finite
+        return stats, teaching, [p.grad for p in parameters]
+
+    differentiate = Captured(backward, state=[*model.buffers()]) if cfg.cuda_graphs else backward
+
+    def step(batch: Batch, number: int) -> tuple[Stats, Teaching | None]:
+        optimizer.begin()
+        stats, teaching, gradients = differentiate(batch, torch.full((), cfg.progress(number), device=device))
+        sound = optimizer.finish(gradients, stats["loss"], number)  # clip and AdamW, unless a value is not finite
 
         # 7. The teacher follows. Its memory is kept short enough to forget the burn-in.
         memory = (cfg.steps - cfg.burn_in) / 8 if number >= cfg.burn_in else math.inf
         model.ema.update(momentum(number, cfg.mu, memory))
-        return stats, teaching
+        return stats | {"sound": sound.float()}, teaching
 
     return step
 

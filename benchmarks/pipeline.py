@@ -117,7 +117,7 @@ def epoch(folder: Path, model: str, size: str, weights: Path) -> None:
             folder / start,
         )
 
-    with Run([*flags, "--epochs", "1", "--compile" if gpu else "--no-compile", "--out", str(folder / "run")]) as run:
+    with Run([*flags, "--epochs", "1", "--out", str(folder / "run")]) as run:
         learner = SSRT(run.cfg, run.student, run.counts, run.images)
         optimizer = Optimizer(learner, run.cfg)
         run.restore(learner, learner.ema.teacher, optimizer)

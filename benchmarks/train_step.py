@@ -30,7 +30,7 @@ from ssrt.data.loader import Annotations, Batch
 from ssrt.run.optim import Optimizer
 from ssrt.run.settings import configure
 from ssrt.run.start import freeze
-from ssrt.system.device import compiled, has_bfloat16, pick_device
+from ssrt.system.device import has_bfloat16, pick_device
 from train import SSRT, make_step
 
 TASKS = {  # batch size, and who takes part
@@ -81,7 +81,8 @@ def contender(task: str, name: str, device: torch.device, args: argparse.Namespa
 
     if task.startswith("inference"):
         detect = model.fuse().detect if name == "ours" else model.eval().fuse(verbose=False)
-        detect = compiled(detect, args.cuda_graphs) if name == "ours" and args.compile else detect
+        mode = "reduce-overhead" if args.cuda_graphs else None
+        detect = torch.compile(detect, fullgraph=True, mode=mode) if name == "ours" and args.compile else detect
         autocast = torch.autocast(device.type, torch.bfloat16, enabled=task == "inference" and has_bfloat16(device))
         return torch.no_grad()(autocast(lambda batch: detect(batch.source.permute(0, 3, 1, 2).contiguous() / 255)))
     if name != "ours":
@@ -132,7 +133,8 @@ def turn(number: int) -> dict[str, float]:
 
 def floor() -> dict[str, float]:
     """Our step's FLOPs, over the rate of a large matrix product."""
-    with torch.compiler.set_stance("force_eager"), FlopCounterMode(display=False) as counter:
+    Worker.run = contender("step", "ours", Worker.device, argparse.Namespace(compile=False, cuda_graphs=False))
+    with FlopCounterMode(display=False) as counter:
         turn(0)
     n, device = 8192 if Worker.device.type == "cuda" else 2048, Worker.device
     x = torch.randn(n, n, device=device, dtype=torch.bfloat16 if has_bfloat16(device) else torch.float32)
@@ -174,9 +176,9 @@ def main() -> None:
     )
     parser.add_argument("--warmup", type=int, default=5 if gpu else 2)
     parser.add_argument("--rounds", type=int, default=30 if gpu else 5)
-    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=gpu, help="as train.py would")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--peer-compile", action=argparse.BooleanOptionalAction, default=gpu)
-    parser.add_argument("--cuda-graphs", action="store_true")
+    parser.add_argument("--cuda-graphs", action=argparse.BooleanOptionalAction, default=gpu)
     args = parser.parse_args()
 
     device = torch.device("cuda" if gpu else "cpu")

@@ -20,12 +20,10 @@ def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
     return 2 * focal + 5 * l1 + 2 * (1 - iou_giou(predicted, true)[1])
 
 
-@torch.library.custom_op("rtdetr::assign", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def assign(cost: Tensor, mask: Tensor) -> Tensor:
+def hungarian(cost: Tensor, mask: Tensor) -> Tensor:
     """cost (L, B, Q, M), mask (B, M) -> (L, B, M): each box's query, or -1 for padding and for boxes beyond Q.
 
-    This is a training step's only visit to the host. As an operator of its own, it can sit in the middle of a
-    compiled function, and stays out of CUDA graphs.
+    This is a training step's only visit to the host.
     """
     # One transfer carries both: a last row marks the real boxes. A diverged cost is the caller's to notice.
     marks = mask[None, :, None].expand(len(cost), -1, -1, -1)
@@ -36,6 +34,10 @@ def assign(cost: Tensor, mask: Tensor) -> Tensor:
         queries, boxes = linear_sum_assignment(table[layer, image, :-1][:, real])
         match[layer, image, real[boxes]] = queries
     return torch.from_numpy(match).to(cost.device, non_blocking=True)
+
+
+# As an operator of its own, it can sit in the middle of a compiled or captured function.
+assign = torch.library.custom_op("rtdetr::assign", hungarian, mutates_args=())
 
 
 @assign.register_fake

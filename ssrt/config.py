@@ -53,9 +53,9 @@ class Config:
     epochs: int = flag(200, "passes over the source", low=1)
     steps: int = flag(0, "the run's length, instead of --epochs")
     batch_size: int = flag(2, "images a branch, in each process", low=1)
-    burn_in: int = flag(-1, "steps before any pseudo-label (default: a fifth of the run)", low=-1)
+    burn_in: int = flag(-1, "steps before any pseudo-label (default: a fifth of the run, up to 20000)", low=-1)
     warmup: int = flag(
-        -1, "steps of rising learning rate (default: a quarter of the burn-in, or a twentieth of a run without)", low=-1
+        -1, "steps of rising learning rate (default: a quarter of the burn-in, or of the usual one)", low=-1
     )
     lr: float = flag(0.0, "AdamW's learning rate (default: 1e-4; more for tiny and nano)")
     backbone_lr: float = flag(0.0, "the backbone's (default: RT-DETR's recipe)")
@@ -106,8 +106,8 @@ class Config:
     resume: bool = flag(False, "continue the run in --out")
     start_from: str = flag("", "branch off another run's burn-in.pt, keeping its data, model and schedule")
     device: str = flag("auto", "cpu, cuda or cuda:N")
-    compile: bool | None = flag(None, "torch.compile the step (default: if the run is long enough to repay it)")
-    cuda_graphs: bool = flag(False, "also capture CUDA graphs; not yet tried on a GPU")
+    compile: bool | None = flag(None, "torch.compile the step (default: for long runs on GPUs without CUDA graphs)")
+    cuda_graphs: bool | None = flag(None, "replay the step as CUDA graphs (default: on one GPU)")
     save_every: int = flag(0, "steps between checkpoints (default: 500, or 2500 on a GPU)")
     eval_every: int = flag(
         0, "steps between scores on the target's val split (default: a tenth of the run, 500 or more)"

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 import torch
 
@@ -12,7 +13,7 @@ if sys.argv[1] == "fixed":  # random draws that do not depend on the batch, and 
     torch.rand_like = lambda x, **options: torch.full_like(x, 0.4, **options)
     train.has_bfloat16 = lambda device: False
 if "--compile" in sys.argv:  # traced, but without the minutes of generating kernels
-    torch.compile = lambda model, options, compile=torch.compile, **more: compile(model, backend="aot_eager", **more)
+    torch.compile = partial(torch.compile, backend="aot_eager")
 
 models, make_step = [], train.make_step
 train.make_step = lambda model, optimizer: models.append(model) or make_step(model, optimizer)

@@ -41,7 +41,7 @@ def one_step(compile, device="cpu", **settings):
 
 def use_backend(monkeypatch, backend):
     compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, options, **more: compile(function, backend=backend, **more))
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
 
 
 def test_one_graph_a_phase_whatever_the_boxes(monkeypatch):
@@ -141,9 +141,10 @@ def test_cuda_waits_only_for_the_assignment(monkeypatch):
 
 
 @pytest.mark.cuda
-def test_cuda_graphs_replay_without_recompiling():
-    step = train.make_step(*learner(device="cuda", spec=SHALLOW, compile=True, cuda_graphs=True))
-    losses = [step(random_batch(device="cuda"), 0)[0]["loss"].item()]
-    with torch.compiler.set_stance("fail_on_recompile"):
-        losses += [step(random_batch((n, 8 - n), device="cuda"), n)[0]["loss"].item() for n in range(1, 8)]
-    assert len(set(losses)) == 8 and torch.tensor(losses).isfinite().all()
+def test_cuda_graphs_follow_the_ordinary_step(capsys):
+    losses = []
+    for graphs in (False, True):
+        step = train.make_step(*learner(device="cuda", spec=SHALLOW, cuda_graphs=graphs, lr=1e-5, **EVERYTHING))
+        batches = ((torch.manual_seed(n), random_batch((n, 8 - n), device="cuda"))[1] for n in range(6))
+        losses.append([step(batch, n)[0]["loss"].item() for n, batch in enumerate(batches)])
+    assert losses[0] == pytest.approx(losses[1], rel=0.02) and "without CUDA graphs" not in capsys.readouterr().out

@@ -64,8 +64,10 @@ def load(file: Path) -> dict[str, Any]:
 
 
 def migrate_config(settings: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 lacked these two settings, and trained as they say."""
-    return {"hard_labels": True, "quota": 0.0} | settings
+    """Format 1 had no quota, trained on hard labels, and left CUDA graphs off unless asked."""
+    if "quota" in settings:
+        return settings
+    return settings | {"hard_labels": True, "quota": 0.0, "cuda_graphs": settings.get("cuda_graphs") or None}
 
 
 def restore(saved: dict[str, Any], state: State) -> None:

@@ -33,15 +33,16 @@ class Optimizer:
         self.buffers = [b.view(-1) for m in live for b in m.buffers(recurse=False) if b.is_floating_point()]
 
     def begin(self) -> None:
-        self.adamw.zero_grad()
         self.sound_buffers = torch.cat(self.buffers)
 
-    def finish(self, loss: Tensor, step: int) -> Tensor:
+    def finish(self, gradients: list[Tensor | None], loss: Tensor, step: int) -> Tensor:
         """Apply the gradients, or undo the whole step if anything is non-finite. Returns whether it held.
 
         The choice is made on the device, so the host does not wait for it.
         """
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None], foreach=True)
+        for p, gradient in zip(self.parameters.values(), gradients, strict=True):
+            p.grad = gradient
+        norm = nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None], foreach=True)
         buffers = all_sum(torch.cat(self.buffers)) / processes()  # which also keeps processes identical
         sound = (norm + all_sum(loss) + buffers.sum()).isfinite()
 

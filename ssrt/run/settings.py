@@ -17,7 +17,8 @@ from rtdetr.weights import DINOV2, Weights
 
 from ..config import METHODS, Config, parse_size
 from ..data import catalog
-from ..system.device import worth_compiling
+from ..system.console import say
+from ..system.device import can_compile
 from ..system.processes import processes
 from . import checkpoint, folder
 
@@ -135,18 +136,21 @@ def check(cfg: Config) -> None:
 def schedule(cfg: Config, images: int) -> Config:
     """With every length in steps, for a source of this many images."""
     steps = cfg.steps or math.ceil(cfg.epochs * images / (cfg.batch_size * processes()))
-    burn_in = cfg.burn_in if cfg.burn_in >= 0 else steps // 5
+    usual = min(steps // 5, 20_000)  # published systems burn in for 10,000 to 20,000 steps
+    burn_in = cfg.burn_in if cfg.burn_in >= 0 else usual
     if burn_in > steps:
         raise ValueError(f"a burn-in of {burn_in} steps is longer than the run's {steps}")
-    warmup = cfg.warmup if cfg.warmup >= 0 else (burn_in or steps // 5) // 4
+    warmup = cfg.warmup if cfg.warmup >= 0 else (burn_in or usual) // 4
     return replace(cfg, steps=steps, burn_in=burn_in, warmup=warmup, eval_every=cfg.eval_every or max(steps // 10, 500))
 
 
 def suit(cfg: Config, device: torch.device, step: int) -> Config:
     """With the defaults that depend on the device. They are not saved, since a run may change its device."""
-    worth_it = cfg.cuda_graphs or worth_compiling(device, cfg.steps - step)
-    return replace(
-        cfg,
-        compile=worth_it if cfg.compile is None else cfg.compile,
-        save_every=cfg.save_every or (2500 if device.type == "cuda" else 500),
-    )
+    gpu = device.type == "cuda"
+    if cfg.cuda_graphs and not (gpu and processes() == 1):
+        say("going on without CUDA graphs, which are for one process on one GPU")
+    graphs = gpu and processes() == 1 and cfg.cuda_graphs is not False
+    # Compiling takes minutes. A GPU that waits for Python wins them back; a CPU, busy convolving, does not.
+    worth_it = gpu and not graphs and cfg.steps - step >= 5_000
+    compile = (worth_it if cfg.compile is None else cfg.compile) and can_compile(device)
+    return replace(cfg, compile=compile, cuda_graphs=graphs, save_every=cfg.save_every or (2500 if gpu else 500))

@@ -3,15 +3,19 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable
-from typing import Any
+import shutil
+import subprocess
 
 import torch
+
+from .console import say
 
 
 def pick_device(name: str = "auto", tune: bool = True) -> torch.device:
     """`tune` makes settings for the whole process, which a command may and a library should not."""
     if name == "auto":
+        if tune:
+            check_gpu()
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = name.partition(":")
     if name == "cpu":
@@ -43,12 +47,32 @@ def has_bfloat16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def worth_compiling(device: torch.device, steps: int) -> bool:
-    """Compiling takes minutes. A GPU that waits for Python wins them back; a CPU, busy convolving, does not."""
-    return device.type == "cuda" and steps >= 5_000
+def can_compile(device: torch.device) -> bool:
+    """It takes a C compiler, Python's headers, and for a GPU Triton and a recent card. So try something small."""
+    try:
+        torch.compile(lambda x: x.sin() + 1)(torch.zeros(8, device=device))
+    except RuntimeError as error:
+        say(f"going on without compiling: {str(error).strip().splitlines()[0]}")
+        return False
+    say("compiling the step, which takes minutes, and again after the burn-in")
+    return True
 
 
-def compiled(function: Callable[..., Any], cuda_graphs: bool = False) -> Callable[..., Any]:
-    """With `cuda_graphs`, what lies on either side of the visit to the host is captured."""
-    options: dict[str, Any] = {"triton.cudagraphs": cuda_graphs, "graph_partition": True}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options)
+def check_gpu() -> None:
+    """An NVIDIA card that this PyTorch cannot use would otherwise mean months on the CPU, or a traceback."""
+    try:
+        if torch.cuda.is_available():
+            torch.ones(1, device=f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}").add_(1)
+            return
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        if hidden or not shutil.which("nvidia-smi"):
+            return
+        if not subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout.startswith(b"GPU"):
+            return
+        cause = "the driver is too old for it" if torch.version.cuda else "it is a build for CPUs"
+    except RuntimeError as error:
+        cause = str(error).splitlines()[0]
+    raise ValueError(
+        f"there is an NVIDIA card that PyTorch {torch.__version__} cannot use: {cause}. Install the build for your "
+        "card and driver (see nvidia-smi) from https://pytorch.org/get-started, or give --device cpu"
+    )
