@@ -28,11 +28,14 @@ ROWS = {
     "aqt": "--method aqt",
     "mic-aqt": "--method mic-aqt",
     "plus-no-teacher": "--method plus --no-self-train --no-cap",
+    "plus-lam-0": "--method plus --lam 0",  # sees the target, but learns nothing from its labels
     "plus": "--method plus",
+    "plus-teacher": "--method plus",  # with --teacher's labels
     "oracle": "--method source --dense --mal",  # after the burn-in, on --oracle's data
 }
 # Whose burn-in a row shares, if not source's.
-BURN_INS = {"source-strong": "source-strong", **dict.fromkeys(["plus-no-teacher", "plus", "oracle"], "plus-no-teacher")}
+BURN_INS = {row: "plus-no-teacher" for row in ROWS if row.startswith(("plus", "oracle"))}
+BURN_INS["source-strong"] = "source-strong"
 # AQT's weights away from fog.
 AQT = "--aqt-weights 0.1 1e-5 1e-4 0.1 --aqt-gamma 2"
 # Source, target, flags, and the mAP@0.5 that the papers publish for each row.
@@ -62,6 +65,8 @@ def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> 
     if row == "oracle":  # half its images are the source's, so it sees as many of those as the others do
         size = json.loads(burn_in.with_name("config.json").read_text())["batch_size"]
         more += ["--src", args.oracle, "--batch-size", 2 * size]
+    if row == "plus-teacher":
+        more += ["--teacher", args.teacher]
     # On a finished run this only checks that the settings are still the same.
     python("train.py", *flags, *ROWS[row].split(), *more, "--seed", seed, "--out", out, "--resume")
     if not (scores := out / f"{args.split}.json").exists():
@@ -92,6 +97,7 @@ def main() -> None:
     parser.add_argument("--src")
     parser.add_argument("--tgt")
     parser.add_argument("--oracle", help="the source and the labelled target as one data set, for the oracle row")
+    parser.add_argument("--teacher", help="a labeller's checkpoint, for the plus-teacher row")
     parser.add_argument("--rows", nargs="+", choices=ROWS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--split", default="val", help="the target's split to report")
@@ -106,8 +112,10 @@ def main() -> None:
     rows = args.rows or dict.fromkeys(
         ["source", *published] if published else ["source", "source-strong", "ssrt", "plus"]
     )
-    if not (args.src and args.tgt and args.out) or ("oracle" in rows and not args.oracle):
-        parser.error("give --preset, or --src, --tgt and --out; the oracle row needs --oracle")
+    if not (args.src and args.tgt and args.out):
+        parser.error("give --preset, or --src, --tgt and --out")
+    if ("oracle" in rows and not args.oracle) or ("plus-teacher" in rows and not args.teacher):
+        parser.error("the oracle row needs --oracle, and plus-teacher needs --teacher")
 
     results = {row: [run_row(row, seed, args, flags) for seed in args.seeds] for row in rows}
     print("\n| Method | mAP@0.5 | mAP@0.5:0.95 | mAP@0.5 of each seed |" + " Published mAP@0.5 |" * bool(published))

@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,7 @@ def download(name: str) -> Path:
             file = Path(torch.hub.get_dir(), "checkpoints", Path(COCO[name]).name)
             if not file.exists():
                 file.parent.mkdir(parents=True, exist_ok=True)
-                torch.hub.download_url_to_file(RELEASES + COCO[name], str(file))
+                torch.hub.download_url_to_file(RELEASES + COCO[name], str(file), progress=sys.stderr.isatty())
             return file
         from huggingface_hub import hf_hub_download
 

@@ -158,6 +158,12 @@ def test_what_would_be_read_wrongly_is_refused(tmp_path, message):
         read(lay_out(tmp_path, *REFUSED[message]))
 
 
+def test_a_list_that_cannot_be_read_is_not_passed_over(tmp_path):
+    (lay_out(tmp_path, "a.jpg+ c.jpg+", NAMES) / "val.txt").write_text("c.jpg", "utf-16")
+    with pytest.raises(ValueError, match=r"val\.txt is not UTF-8"):
+        read(tmp_path)
+
+
 def test_naming_a_file_chooses_its_format(tmp_path):
     lay_out(
         tmp_path, "images/a.jpg+ images/b.jpg images/c.jpg", YAML | {"Annotations/b.xml": XML, "x.json": coco("c.jpg")}

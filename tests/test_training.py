@@ -273,7 +273,7 @@ def test_format_2_keeps_its_layout(undisturbed):
     assert list(saved) == ["format", "detector", "teacher", "model", "optimizer", "config", "step", "data", "code"]
     with torch.device("meta"):
         states = [saved["model"], RTDETR("dino-s", ["a"]).state_dict()]
-    assert (saved["format"], digest([[*map(layout, states)], list(saved["data"])])) == (2, "DIGEST2")
+    assert (saved["format"], digest([[*map(layout, states)], list(saved["data"])])) == (2, "1fc2bf4e53e5d31af392")
     assert (
         saved["code"]["version"] == json.loads((undisturbed / "config.json").read_text())["version"] == ssrt.__version__
     )

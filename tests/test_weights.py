@@ -130,6 +130,7 @@ def test_timm(tmp_path, name, size):
     mean, std = (torch.tensor(peer.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
     expected = peer.forward_intermediates((image - mean) / std, intermediates_only=True)[-3:]
     ours = RTDETR.from_pretrained(tmp_path, ["car"], size).eval().backbone(image)
+    assert model_name(weights.read(str(tmp_path))) == size
     for a, b in zip(ours, expected, strict=True):
         assert (a - b).abs().max() < 1e-3 * b.std()
 

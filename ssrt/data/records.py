@@ -29,6 +29,8 @@ def turned(x1: float, y1: float, x2: float, y2: float, degrees: float) -> tuple[
     """The extent of a box that is rotated about its centre."""
     if not degrees:
         return x1, y1, x2, y2
+    if not math.isfinite(degrees):
+        raise ValueError("a box's rotation is not finite")
     cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
     w, h = cos * (x2 - x1) + sin * (y2 - y1), sin * (x2 - x1) + cos * (y2 - y1)
     return (x1 + x2 - w) / 2, (y1 + y2 - h) / 2, (x1 + x2 + w) / 2, (y1 + y2 + h) / 2

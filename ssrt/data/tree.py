@@ -42,8 +42,9 @@ def lines(file: Path) -> list[tuple[int, str]]:
 
 
 def head(file: Path, size: int = 1 << 12) -> bytes:
+    """Enough to tell what a file is. Its reader then says if it cannot be decoded."""
     with file.open("rb") as stream:
-        return stream.read(size)
+        return stream.read(size).replace(b"\0", b"").replace(b"\r", b"\n")
 
 
 def shared(a: Iterable[str], b: Iterable[str]) -> int:

@@ -32,9 +32,13 @@ def holds_rows(file: Path) -> bool:
     return bool(ROW.match(head(file, 256)))
 
 
+def lists_images(file: Path) -> bool:
+    return any(line.strip().lower().endswith(SUFFIXES) for line in head(file).decode("latin-1").split("\n"))
+
+
 def find_config(tree: Tree) -> Config | None:
     files = [tree.only] if tree.only and tree.only.suffix in (".yaml", ".yml", ".data") else []
-    for suffixes, mark in (((".yaml", ".yml"), rb"(?m)^\W*(names|nc)\W*:"), ((".data",), rb"(?m)^names\s*=")):
+    for suffixes, mark in (((".yaml", ".yml"), rb"(?m)^\W*(names|nc)\W*:"), ((".data",), rb"(?m)^\W*names\s*=")):
         files = files or [
             f for f in tree.files(*suffixes) if f.name == "data.yaml" or re.search(mark, head(f, 1 << 20))
         ]
@@ -53,7 +57,7 @@ def splits(tree: Tree) -> Splits:
         found = {split: partial(read, tree, config, images, guessed=True) for split, images in by_folder.items()}
     lists: dict[str, list[Path]] = {}
     for file in tree.files(".txt"):
-        if (split := split_name(file.stem)) and re.match(rb"[^\n]+\.[a-zA-Z]{3,4}\s*(\n|$)", head(file)):
+        if (split := split_name(file.stem)) and lists_images(file):
             lists.setdefault(split, []).append(file)
     for split, files in lists.items():
         places = [str(f) for f in files if SPLIT.fullmatch(f.stem)] or [*map(str, files)]

@@ -43,7 +43,7 @@ class Run(ExitStack):
         # Quick checks first, then the slow indexing and decoding.
         found = prepare.find_data(cfg)
         weights = None if self.saved else start.find_weights(cfg)
-        if weights and not earlier and cfg.weights not in ("coco", "imagenet") and "weights" in given:
+        if weights and not earlier and given.get("weights", "coco") not in ("coco", "imagenet"):  # a file, or a Hub id
             cfg = settings.settle(given, settings.of_weights(weights))
         source, target, self.val, groups = data = prepare.load_data(cfg, *found)
         say(data.account(SPECS[cfg.model].queries))
