@@ -48,3 +48,10 @@ def pair(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def charts_only_where_marked(monkeypatch, request):
+    """curves.png takes longer to draw than a short run takes to train."""
+    if not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("ssrt.scoring.plots.curves", lambda rows, stream: None)

@@ -136,6 +136,7 @@ def test_safetensors_hold_the_teacher(trained, tmp_path):
     assert (model.classes, model.size) == (["red", "blue"], (64, 96))
 
 
+@pytest.mark.charts
 def test_a_run_draws_itself_and_warns_of_collapse(trained, tmp_path, capsys):
     assert (
         Image.open(trained.with_name("curves.png")).width and Image.open(trained.with_name("pseudo-labels.jpg")).width

@@ -24,13 +24,14 @@ from ssrt.export import to_safetensors
 from ssrt.run import checkpoint
 from ssrt.system.files import atomic, digest
 
-LONG = ("--steps", 24, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask", "--quota", 1)
+LONG = ("--steps", 13, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask", "--quota", 1)
 
 
 def rows(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.charts
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_runs(pair, tmp_path, method):
     train.main(flags(*pair, tmp_path, "--method", method))
@@ -105,12 +106,12 @@ def test_resuming_is_bit_identical(pair, undisturbed, tmp_path, how):
     while process.poll() is None and not (log.exists() and log.read_text().count("\n") >= 7):
         time.sleep(0.01)
     shown = process.stdout.read1().decode()
-    assert "step 3 of 24: loss" in shown and "\r" not in shown  # lines, and no progress bar
+    assert "step 3 of 13: loss" in shown and "\r" not in shown  # lines, and no progress bar
     if how != signal.SIGTERM:
         process.stdout.close()  # as when Ctrl-C ends `tee` too, or the terminal has gone
     process.send_signal(how)
     assert process.wait() == (-how if how == signal.SIGKILL else 128 + how)
-    assert (5 if how == signal.SIGKILL else 7) <= load(tmp_path / "last.pt")["step"] < 24
+    assert (5 if how == signal.SIGKILL else 7) <= load(tmp_path / "last.pt")["step"] < 13
     with log.open("a") as stream:
         stream.write('{"step": 9, "lo')
     train.main(["--out", str(tmp_path), "--resume"])
@@ -264,7 +265,7 @@ def test_format_1_opens_whole_and_resumes_with_its_own_method(undisturbed, tmp_p
     assert all(value.equal(old["model"][key]) for key, value in migrated.items())
     train.main(["--out", str(tmp_path), "--resume"])
     new = load(tmp_path / "last.pt")
-    assert (new["format"], new["step"], new["config"]["hard_labels"], new["config"]["quota"]) == (2, 24, True, 0)
+    assert (new["format"], new["step"], new["config"]["hard_labels"], new["config"]["quota"]) == (2, 13, True, 0)
 
 
 def test_format_2_keeps_its_layout(undisturbed):
