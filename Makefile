@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Python compiles a module when it is first imported, which is quicker than pip's compiling of every one.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test install
 
 demo: .venv/core
@@ -16,9 +19,9 @@ install: .venv/core
 
 .venv/core: requirements.txt requirements-extras.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements.txt -r requirements-extras.txt
+	$(BIN)/pip install -q --no-compile -r requirements.txt -r requirements-extras.txt
 	touch $@
 
 .venv/dev: .venv/core requirements-dev.txt
-	$(BIN)/pip install -q -r requirements-dev.txt
+	$(BIN)/pip install -q --no-compile -r requirements-dev.txt
 	touch $@

@@ -6,11 +6,12 @@
 other switches (ssrt/config.py). Shapes are named as in rtdetr/__init__.py. "Target" is always the
 domain; boxes with their classes are "labels", and the source's are the "truth".
 
-    L = L_SR + L_SF + λ · q̄ · L_det(target, pseudo-labels) + α · |L_SR - L_SF|        (§3.6)
+    L = L_SR + L_SF + λ · L_det(target, as ssrt/teacher.py teaches it) + α · |L_SR - L_SF|        (§3.6)
 """
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -168,6 +169,8 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
     differentiate = Captured(backward, state=[*model.buffers()]) if cfg.cuda_graphs else backward
 
     def step(batch: Batch, number: int) -> tuple[Stats, Teaching | None]:
+        if cfg.aqt:  # normalised beside the source, a target without any loss would lie where no label reaches
+            model.student.update_statistics(not batch.adapting)
         optimizer.begin()
         stats, teaching, gradients = differentiate(batch, torch.full((), cfg.progress(number), device=device))
         sound = optimizer.finish(gradients, stats["loss"], number)  # clip and AdamW, unless a value is not finite
@@ -180,15 +183,23 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
     return step
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> Path:
+    """Trains, and returns the run's folder."""
     with plain_errors(), Run(argv) as run:
         model = SSRT(run.cfg, run.student, run.counts, run.images)
         optimizer = Optimizer(model, run.cfg)
         run.restore(model, model.ema.teacher, optimizer)
         step = make_step(model, optimizer)
+        run.rehearse(step)  # says what the run will cost
         for number, batch in run.batches():
             stats, teaching = step(batch, number)
             run.record(stats, teaching)  # logs, scores and saves, each when due
+    return run.out
+
+
+def command() -> None:
+    """ssrt-train, which would take a returned value for an error."""
+    main()
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ ROWS = {
     "plus-lam-0": "--method plus --lam 0",  # sees the target, but learns nothing from its labels
     "plus": "--method plus",
     "plus-teacher": "--method plus",  # with --teacher's labels
-    "oracle": "--method source --dense --mal",  # after the burn-in, on --oracle's data
+    "oracle": "--method source --dense --mal",  # after the burn-in, also on --oracle's data
 }
 # Whose burn-in a row shares, if not source's.
 BURN_INS = {row: "plus-no-teacher" for row in ROWS if row.startswith(("plus", "oracle"))}
@@ -62,7 +62,7 @@ def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> 
         if not burn_in.exists():
             python("train.py", *flags, *ROWS[base].split(), "--out", burn_in.parent, "--resume")
         more = ["--start-from", burn_in]
-    if row == "oracle":  # half its images are the source's, so it sees as many of those as the others do
+    if row == "oracle":  # as many images a step as the others' source and target branches together
         size = json.loads(burn_in.with_name("config.json").read_text())["batch_size"]
         more += ["--src", args.oracle, "--batch-size", 2 * size]
     if row == "plus-teacher":
@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--preset", choices=PRESETS)
     parser.add_argument("--src")
     parser.add_argument("--tgt")
-    parser.add_argument("--oracle", help="the source and the labelled target as one data set, for the oracle row")
+    parser.add_argument("--oracle", help="the target's training images with their labels, for the oracle row")
     parser.add_argument("--teacher", help="a labeller's checkpoint, for the plus-teacher row")
     parser.add_argument("--rows", nargs="+", choices=ROWS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])

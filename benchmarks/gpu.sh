@@ -3,9 +3,8 @@
 #
 #   benchmarks/gpu.sh OUT [WHEELS]
 #
-# It needs a large card, since all contenders compile at once.
 # WHEELS is a folder of wheels for whatever this machine lacks; docs/speed.md says how to fill it.
-# A part that outlasts what is left of ten minutes is stopped; compiled kernels are cached, so a second run gets further.
+# A part that outlasts what is left of ten minutes is stopped.
 set -uo pipefail
 out=$(realpath -m "${1:?usage: gpu.sh OUT [WHEELS]}")
 python=${PYTHON:-python3}
@@ -25,12 +24,10 @@ part() {
     shift
     { [ "$left" -gt 0 ] && timeout "$left" "$python" "$@" 2>&1 | tee "$out/$name.log"; } || { echo "$name: failed or out of time"; return 1; }
 }
-# Whatever is not timed runs side by side, and fills the compiler's cache for what is.
-part tests -m pytest -q -m cuda tests/test_fast_path.py &
-for task in step source inference; do
-    part "compile-$task" benchmarks/train_step.py --tasks "$task" --warmup 2 --rounds 1 &
-done
-for job in $(jobs -p); do wait "$job" || status=1; done
+part tests -m pytest -q -m cuda tests/test_fast_path.py -k "not generated" || status=1
 part step benchmarks/train_step.py --json "$out/step.json" || status=1
 part epoch benchmarks/pipeline.py epoch || status=1
+# Compiling takes minutes, so it comes last.
+part compiled benchmarks/train_step.py --tasks step --compile --peer-compile --json "$out/compiled.json" || status=1
+part kernels -m pytest -q -m cuda tests/test_fast_path.py -k generated || status=1
 exit $status

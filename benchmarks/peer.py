@@ -37,12 +37,12 @@ def padded(targets: Targets, slots: int) -> Targets:
 
 
 def training_step(
-    model: Any, device: torch.device, tuned: bool, frozen: bool, compile: bool
+    model: Any, device: torch.device, tuned: bool, compile: bool, host: bool
 ) -> Callable[[Batch], object]:
     """It does less than our step: no augmentation, translation, CAP or DAM. Its best 18 detections are the labels.
 
-    Tuned: bfloat16, channels-last, branches in one batch, fused AdamW.
-    Frozen: the stem and the backbone's norms do not train, as in our recipe and unlike in its own.
+    Tuned, it is like ours: the same precision, channels-last, branches in one batch, fused AdamW, and a frozen stem
+    and backbone norms. With `host` it has no loss, matching or denoising, which need values that a null driver lacks.
     """
     from ultralytics.utils.torch_utils import ModelEMA, attempt_compile
 
@@ -50,18 +50,20 @@ def training_step(
     layout = torch.channels_last if tuned else torch.contiguous_format
     model.train().to(memory_format=layout)
     ema = ModelEMA(model)
-    if frozen:
+    if tuned:
         model.model[0].requires_grad_(False)
         for module in model.model[:10].modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.eval().requires_grad_(False)
-    dtype = torch.bfloat16 if tuned and has_bfloat16(device) else torch.float16 if cuda else None
+    dtype = (torch.bfloat16 if has_bfloat16(device) else None) if tuned else (torch.float16 if cuda else None)
     autocast = torch.autocast(device.type, dtype, enabled=dtype is not None)
     scaler = torch.amp.GradScaler(enabled=dtype == torch.float16)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-4, fused=cuda or tuned)
     student, teacher = (attempt_compile(m, device, mode=compile) for m in (model, ema.ema))
 
     def loss(images: Tensor, targets: Targets) -> Tensor:
+        if host:
+            return torch.stack([x.float().mean() for x in student(images)[:4]]).sum()
         batch = as_batch(images, targets)
         truth = {"gt_groups": targets.mask.sum(1).tolist()} | {k: v for k, v in batch.items() if k != "img"}
         return model.loss(batch, student(images, batch=truth))[0]

@@ -2,7 +2,9 @@
 
 index   the first and second start on Cityscapes' 3,475 masks and on BDD100K's 70,000 frames in a 1.4 GB file
 epoch   a whole train.py epoch from 2048x1024 PNGs, with a warm cache, against bare steps; and the start-up
-eval    eval.py on 500 and on 5,000 such images
+detect  eval.py and ssrt.predict on 100 images each of three sizes
+
+--host is for a null CUDA driver, as in train_step.py.
 """
 
 import argparse
@@ -21,10 +23,12 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks.train_step import calibrated
+from benchmarks.train_step import calibrated, launches
 from rtdetr import RTDETR
+from ssrt.config import parse_size
 from ssrt.data.cityscapes import CLASSES
 from ssrt.export import to_safetensors
+from ssrt.run import log
 from ssrt.run.optim import Optimizer
 from ssrt.run.run import Run
 from train import SSRT, make_step
@@ -101,21 +105,21 @@ def index(folder: Path) -> None:
             timed(f"{name}, {start} start", "-c", code, name, folder / name)
 
 
-def epoch(folder: Path, model: str, size: str, weights: Path) -> None:
+def epoch(folder: Path, model: str, size: str, weights: Path, host: bool) -> None:
     gpu = torch.cuda.is_available()
-    write_cityscapes(folder / "epoch", train=2975 if gpu else 12)
+    write_cityscapes(folder / "epoch", train=600 if gpu else 12)
     flags = f"--src cityscapes --tgt foggy --model {model} --size {size} --burn-in 0".split()
     flags += ["--tau-cls", "0", "0", "--tau-box", "0", "0", "--tau-q", "0"]  # so that pseudo-labels flow
     flags += ["--data-root", str(folder / "epoch"), "--weights", str(weights)]
-    for start in ("cold", "warm"):
-        timed(
-            f"start-up to the first step, {start} cache",
-            "-c",
-            "import sys; from train import Run; Run(sys.argv[1:])",
-            *flags,
-            "--out",
-            folder / start,
-        )
+    # The estimate is printed once both phases have taken steps at full speed.
+    command = [sys.executable, "train.py", *flags, "--burn-in", "100", "--out", str(folder / "start")]
+    began = time.perf_counter()
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout and any(line.startswith("this will take") for line in process.stdout)
+        print(f"from launch to fast steps in both phases, nothing cached: {time.perf_counter() - began:.1f} s")
+        process.kill()
+    if host:
+        log.PATIENCE = sys.maxsize  # every step reads as not finite
 
     with Run([*flags, "--epochs", "1", "--out", str(folder / "run")]) as run:
         learner = SSRT(run.cfg, run.student, run.counts, run.images)
@@ -130,32 +134,54 @@ def epoch(folder: Path, model: str, size: str, weights: Path) -> None:
 
         bare(3)  # warms up
         before, began = bare(100 if gpu else 2), time.perf_counter()
+        marks = []
         for number, batch in run.batches():  # train.py's loop, with its logs, checkpoints and pictures
+            marks.append([time.perf_counter(), host and launches()])
             run.record(*step(batch, number))
         whole, alone = (time.perf_counter() - began) / run.cfg.steps, (before + bare(100 if gpu else 2)) / 2
+    seconds, count = np.diff(marks, axis=0).mean(0)
+    print(f"the loop without its final checkpoint: {seconds:.4f} s a step" + f", {count:.0f} launches" * host)
     print(
         f"epoch of {run.cfg.steps} steps: {whole:.4f} s a step, bare {alone:.4f} s, {100 * (whole / alone - 1):+.1f}%"
     )
 
 
+def detect(folder: Path, weights: Path) -> None:
+    write_cityscapes(folder / "street", val=1)
+    for shape, suffix in [((320, 240), "jpg"), ((2048, 1024), "png"), ((4000, 3000), "jpg")]:
+        (images := folder / f"{shape[0]}/images").mkdir(parents=True)
+        Image.open(folder / "street/image.png").resize(shape).save(first := images / f"0.{suffix}")
+        for i in range(1, 100):
+            (images / f"{i}.{suffix}").hardlink_to(first)
+        coco = {
+            "images": [{"id": i, "file_name": f"{i}.{suffix}"} for i in range(100)],
+            "annotations": [{"image_id": i, "category_id": 1, "bbox": [9, 9, 99, 99]} for i in range(100)],
+            "categories": [{"id": 1, "name": "car"}],
+        }
+        (images / "labels.json").write_text(json.dumps(coco))
+        title = f"100 {suffix} files of {shape[0]}x{shape[1]}"
+        timed(f"eval.py on {title}", "eval.py", weights, "--data", images)
+        timed(f"predict on {title}", "-m", "ssrt.predict", weights, images, "--out", images.with_name("out"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["index", "epoch", "eval"])
+    parser.add_argument("parts", nargs="+", choices=["index", "epoch", "detect"])
     parser.add_argument("--model", default="l")
     parser.add_argument("--size", default="640")
+    parser.add_argument("--host", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["SSRT_CACHE"] = str(folder / "cache")
-        model = calibrated(RTDETR(args.model, list(CLASSES.values())), torch.device("cpu"))
+        model = calibrated(RTDETR(args.model, list(CLASSES.values()), parse_size(args.size)), torch.device("cpu"))
         (weights := folder / "random.safetensors").write_bytes(to_safetensors(model))
         if "index" in args.parts:
             index(folder)
         if "epoch" in args.parts:
-            epoch(folder, args.model, args.size, weights)
-        for count in (500, 5000) if "eval" in args.parts else ():
-            write_cityscapes(folder / str(count), val=count)
-            timed(f"eval.py on {count} images", "eval.py", weights, "--data", folder / str(count), "--size", args.size)
+            epoch(folder, args.model, args.size, weights, args.host)
+        if "detect" in args.parts:
+            detect(folder, weights)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def main() -> None:
     args = parser.parse_args()
     saved, device = checkpoint.load(args.checkpoint), pick_device()
     cfg, teacher = configure(**saved["config"]), RTDETR.from_pretrained(args.checkpoint).fuse().to(device)
-    source, _, val, _ = prepare.load_data(cfg, *prepare.find_data(cfg))
+    (source, *_), _, val, *_ = prepare.load_data(cfg, *prepare.find_data(cfg))
     assert val is not None, "the run's target has no labelled val split"
     sources, targets = Pixels(source.paths, cfg.shape), Pixels(val.paths, cfg.shape)
 

@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from examples.street_world import H, W, write_world
-from ssrt.data.images import read_image, to_pixels
-from ssrt.predict import load_model
-from ssrt.scoring import draw, metrics
+from ssrt.predict import detect_files
+from ssrt.scoring import draw
+from ssrt.scoring.inference import load_model
 from ssrt.system.device import pick_device
 
 
@@ -35,12 +35,12 @@ def main() -> None:
     python(*train, "--method", "ssrt", "--out", out / "ssrt", "--start-from", out / "source/burn-in.pt")
     python("eval.py", out / "source/last.pt", out / "ssrt/last.pt", "--data", "foggy", "--data-root", out / "data")
 
-    images = [read_image(file) for file in sorted(out.glob("data/foggy/*/val/*/*.png"))[:3]]
+    images = sorted(out.glob("data/foggy/*/val/*/*.png"))[:3]
     tiles = []
     for method in ("source", "ssrt"):
         model = load_model(out / method / "last.pt", pick_device())
-        for image, rows in zip(images, metrics.detect(model, (to_pixels(x, model.size) for x in images)), strict=True):
-            tiles.append(draw.annotate(image, draw.detection_marks(rows, model.classes, 0.4), method, 2 * W))
+        for _, image, rows in detect_files(model, images, model.threshold, failures=[]):
+            tiles.append(draw.annotate(image, draw.detection_marks(rows, model.classes, image.size), method, 2 * W))
     draw.sheet(tiles, len(images)).save(out / "detections.png")
     print(f"\nDetections in fog, source-only above and SSRT below: {out / 'detections.png'}")
 

@@ -41,5 +41,10 @@ def iou_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return overlap / union, overlap / union - (hull - union) / hull
 
 
+def repeats(boxes: Tensor, iou: float = 0.7) -> Tensor:
+    """(..., n, 4), best first -> (..., n): those that all but coincide with a better one, of whatever class."""
+    return (iou_giou(boxes[..., :, None, :], boxes[..., None, :, :])[0].tril(-1) > iou).any(-1)
+
+
 def inverse_sigmoid(x: Tensor) -> Tensor:
     return (x.clamp(min=1e-5) / (1 - x).clamp(min=1e-5)).log()

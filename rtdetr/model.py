@@ -45,12 +45,19 @@ def make_backbone(name: str) -> Backbone | DinoBackbone:
 
 
 class RTDETR(nn.Module):
-    """`size` (H, W) is the input size that the weights were trained at; any multiple of 32 runs."""
+    """`size`, `tile` and `threshold` say how to use the weights, and are saved with them. The network ignores them."""
 
     def __init__(
-        self, spec: Spec | str, classes: Sequence[str], size: Sequence[int] = (640, 640), eps: float = 1e-5
+        self,
+        spec: Spec | str,
+        classes: Sequence[str],
+        size: Sequence[int] = (640, 640),  # (H, W) that it was trained at; any multiple of 32 runs
+        eps: float = 1e-5,
+        tile: int = 0,  # the side of the squares that images were cut into, if they were
+        threshold: float = 0.5,  # the lowest score worth reporting
     ) -> None:
         super().__init__()
+        self.tile, self.threshold = tile, threshold
         self.spec = SPECS[spec] if isinstance(spec, str) else spec
         self.classes, self.size, self.eps = list(classes), (size[0], size[1]), eps
         self.backbone = make_backbone(self.spec.backbone)
@@ -80,10 +87,14 @@ class RTDETR(nn.Module):
     def train(self, mode: bool = True) -> Self:
         """As usual, but a norm that `freeze_norms` has frozen keeps its statistics."""
         super().train(mode)
-        for module in self.modules():
-            if isinstance(module, nn.BatchNorm2d) and not module.weight.requires_grad:
-                module.eval()
+        self.update_statistics(mode)
         return self
+
+    def update_statistics(self, mode: bool) -> None:
+        """Whether norms go by each batch and learn its statistics, or go by those that they have."""
+        for module in self.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.training = mode and module.weight.requires_grad
 
     def freeze_norms(self, part: nn.Module) -> None:
         for module in part.modules():
@@ -99,7 +110,8 @@ class RTDETR(nn.Module):
 
     def description(self) -> dict[str, Any]:
         """The constructor's arguments as plain values, to save beside the weights."""
-        return {"spec": asdict(self.spec), "classes": self.classes, "size": list(self.size), "eps": self.eps}
+        network = {"spec": asdict(self.spec), "classes": self.classes, "size": list(self.size), "eps": self.eps}
+        return network | {"tile": self.tile, "threshold": self.threshold}
 
     @classmethod
     def from_pretrained(
@@ -121,7 +133,7 @@ class RTDETR(nn.Module):
         classes = classes or found.classes
         if spec is None or not classes:
             raise ValueError(f"{found.name} holds only a backbone: give `spec` and `classes` too")
-        model = cls(spec, classes, found.size, found.eps)
+        model = cls(spec, classes, found.size, found.eps, found.tile, found.threshold)
         model.load_state_dict(found.fill(model.state_dict(), model.classes))
         return model
 

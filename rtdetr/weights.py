@@ -1,9 +1,11 @@
 """Finds and reads pretrained weights, without ever running a file's pickled code."""
 
+import hashlib
 import json
 import pickle
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ COCO = {
     "l": "v0.1/rtdetrv2_hgnetv2_l_6x_coco_from_paddle.pth",
     "x": "v0.1/rtdetrv2_hgnetv2_x_6x_coco_from_paddle.pth",
 }
+COCO_ON_HUB = {size: f"PekingU/rtdetr_v2_{size}vd" for size in ("r18", "r34", "r50", "r101")}  # in Transformers' layout
 IMAGENET = {
     "tiny": "timm/resnet18.a1_in1k",
     **{f"r{depth}": f"timm/resnet{depth}d.ra2_in1k" for depth in (18, 34, 50, 101)},
@@ -57,7 +60,18 @@ class Weights:
     classes: list[str] = field(default_factory=list)
     size: tuple[int, int] = (640, 640)
     eps: float = 1e-5
-    config: dict[str, Any] = field(default_factory=dict)  # of the run that wrote it, if it is our checkpoint
+    tile: int = 0
+    threshold: float = 0.5
+    # If it is our checkpoint: the settings of the run that wrote it, and digests of what that run learnt from.
+    config: dict[str, Any] = field(default_factory=dict)
+    data: Any = None
+
+    def digest(self) -> str:
+        """Of the tensors, so it is the same for a checkpoint, its copy and its export."""
+        contents = hashlib.sha256()
+        for key in sorted(self.state):
+            contents.update(self.state[key].flatten().view(torch.uint8).numpy().data)
+        return contents.hexdigest()[:20]
 
     def normalised(self, mean: Any = (0, 0, 0), std: Any = (1, 1, 1)) -> "Weights":
         self.state |= {"backbone.mean": torch.tensor(mean).float(), "backbone.std": torch.tensor(std).float()}
@@ -124,24 +138,34 @@ def check_format(saved: dict[str, Any], name: str | Path) -> None:
         raise ValueError(f"{name} has checkpoint format {saved['format']}, and this release reads up to {FORMAT}")
 
 
+def from_authors(size: str) -> Path:
+    file = Path(torch.hub.get_dir(), "checkpoints", Path(COCO[size]).name)
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(RELEASES + COCO[size], str(file), progress=sys.stderr.isatty())
+    return file
+
+
+def from_hub(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    for extra in ["config.json"] if name.startswith("timm/") else ["config.json", "preprocessor_config.json"]:
+        hf_hub_download(name, extra)
+    return Path(hf_hub_download(name, "model.safetensors"))
+
+
 def download(name: str) -> Path:
     """The weights file for a size's name or a Hub id."""
     try:
-        if name in COCO:
-            file = Path(torch.hub.get_dir(), "checkpoints", Path(COCO[name]).name)
-            if not file.exists():
-                file.parent.mkdir(parents=True, exist_ok=True)
-                torch.hub.download_url_to_file(RELEASES + COCO[name], str(file), progress=sys.stderr.isatty())
-            return file
-        from huggingface_hub import hf_hub_download
-
-        for extra in ["config.json"] if name.startswith("timm/") else ["config.json", "preprocessor_config.json"]:
-            hf_hub_download(name, extra)
-        return Path(hf_hub_download(name, "model.safetensors"))
+        return from_authors(name) if name in COCO else from_hub(name)
     except OSError as error:
         source = RELEASES + COCO[name] if name in COCO else f"{name} (no such file, so taken for a Hub id)"
-        cause = str(error).partition("\n")[0]
-        raise OSError(f"cannot download {source}: {cause}. Fetch it some other way, and give its path") from error
+        failure = f"cannot download {source}: " + str(error).partition("\n")[0]
+        if name in COCO_ON_HUB:
+            print(f"{failure}. Trying {COCO_ON_HUB[name]} on the Hugging Face Hub", file=sys.stderr)
+            with suppress(OSError, ModuleNotFoundError):
+                return from_hub(COCO_ON_HUB[name])
+        raise OSError(f"{failure}. Fetch it some other way, and give its path") from error
 
 
 def guess_spec(state: State, name: str) -> Spec:
@@ -225,9 +249,8 @@ def read(name: str) -> Weights:
         raise ValueError(f"{name} holds no weights that this library knows")
     if "format" in saved and "detector" in saved:
         check_format(saved, name)
-        about = saved["detector"]
-        spec, config = Spec(**about["spec"]), saved.get("config", {})
-        return Weights(name, saved["teacher"], spec, about["classes"], about["size"], about["eps"], config)
+        about = saved["detector"] | {"spec": Spec(**saved["detector"]["spec"])}
+        return Weights(name, saved["teacher"], **about, config=saved.get("config", {}), data=saved.get("data"))
 
     state: Any = saved.get("ema") or saved.get("model") or saved
     if isinstance(state, Inert):

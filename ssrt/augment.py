@@ -60,8 +60,8 @@ def strong(images: Tensor) -> Tensor:
     return (x + torch.randn_like(x[:, :1]) * uniform(-0.04, 0.04, x).clamp(min=0)).clamp(0, 1)
 
 
-def draw_wider_geometry(images: Tensor) -> tuple[Tensor, Tensor]:
+def draw_wider_geometry(images: Tensor, zoom: float) -> tuple[Tensor, Tensor]:
     """`draw_geometry`'s flip, zoom and shift, with a stretch and a further shift."""
-    scale, shift = draw_geometry(images)
+    scale, shift = draw_geometry(images, zoom)
     stretch = uniform(-0.2, 0.2, images).exp().flatten(1)  # (B, 1): wider by this, and lower by as much
     return scale * torch.cat([stretch, 1 / stretch], 1), shift + uniform(-0.3, 0.3, images, 2).flatten(1)

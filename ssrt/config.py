@@ -33,7 +33,8 @@ def flag(default: Any, help: str, low: float = 0, high: float = math.inf, choice
 class Config:
     """A setting that is 0 or empty below is worked out from the others, in ssrt/run/settings.py."""
 
-    src: str = flag("", "labelled data: cityscapes, kitti, sim10k, bdd100k, or a path")
+    src: str = flag("", "labelled data: cityscapes, kitti, sim10k, bdd100k, or a path; repeat it to add more")
+    more_src: tuple[str, ...] = flag((), "every --src after the first")
     tgt: str = flag("", "unlabelled data: such a name, foggy, a path, or a folder of images")
     method: str = flag("ssrt", "a preset of the switches below", choices=METHODS)
     model: str = flag(
@@ -42,7 +43,8 @@ class Config:
         choices=SPECS,
     )
     weights: str = flag("", "coco, imagenet, none, a Hub id or a file (default: the best the model has)")
-    size: str = flag("640", "input size, N or HxW, in multiples of 32")
+    size: str = flag("640", "input size, N or HxW, in multiples of 32; with --tile, the tile's")
+    tile: int = flag(0, "for small objects in large frames: cut them into overlapping squares of this side")
     classes: str = flag("", "select, rename and merge, as in car=car+van,bus (default: the benchmark's, or all)")
     data_root: str = flag("data", "where named data sets are unzipped")
     fog: str = flag("0.02", "Foggy Cityscapes' density", choices=FOG_LEVELS)
@@ -62,6 +64,7 @@ class Config:
     weight_decay: float = flag(1e-4, "on kernels and matrices")
     clip: float = flag(0.1, "largest gradient norm", low=1e-6)
     mu: float = flag(0.9996, "μ, the teacher's highest momentum", high=1)
+    zoom: float = flag(1.5, "the most that augmentation enlarges or shrinks an image; 1 leaves only flips", low=1)
     freeze_norms: bool = flag(False, "freeze every BatchNorm, not only a pretrained backbone's")
     seed: int = flag(0, "decides initial weights, data order and every random draw", high=2**32 - 1)
 
@@ -73,7 +76,7 @@ class Config:
     mask: bool = flag(False, "jitter and mask the student's target view (MIC)")
     aqt: bool = flag(False, "align features adversarially (AQT)")
     strong: bool = flag(False, "strong augmentation for the student, from the first step")
-    early_fake: bool = flag(False, "in the burn-in, show half of the source's images in the target's style")
+    early_fake: bool = flag(False, "in steps without a fake branch, give half of the source the target's style")
     dense: bool = flag(False, "also train the encoder through a one-to-many head")
     mal: bool = flag(False, "the matchability-aware class loss, not varifocal")
     weak_strong: bool = flag(False, "the teacher labels the plain target; the student's is reframed and disturbed")
@@ -113,6 +116,7 @@ class Config:
         0, "steps between scores on the target's val split (default: a tenth of the run, 500 or more)"
     )
     log_every: int = flag(50, "steps between log rows", low=1)
+    tensorboard: bool = flag(False, "also write the log's rows for TensorBoard")
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -142,13 +146,15 @@ def parse_size(text: str) -> tuple[int, int]:
 def add_flags(parser: argparse.ArgumentParser, *names: str, defaults: bool = True) -> None:
     """Add the named settings, or all, as flags. Without `defaults`, a flag that is not given stays absent."""
     for setting in fields(Config):
-        if names and setting.name not in names:
+        if (names and setting.name not in names) or setting.name == "more_src":
             continue
         kind: Any = setting.type
         if isinstance(kind, UnionType):
             (kind,) = set(get_args(kind)) - {NoneType}
         options: dict[str, Any] = {"type": kind, "choices": setting.metadata["choices"]}
-        if kind is bool:
+        if setting.name == "src":
+            options = {"action": "append"}
+        elif kind is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif get_origin(kind) is tuple:
             options = {"type": float, "nargs": len(get_args(kind)), "metavar": "X"}
@@ -165,4 +171,7 @@ def parse_flags(argv: list[str] | None) -> dict[str, Any]:
     """The settings that the user gave, and only those."""
     parser = Parser(description="Train RT-DETR on labelled source images and adapt it to unlabelled target images.")
     add_flags(parser, defaults=False)
-    return vars(parser.parse_args(argv))
+    given = vars(parser.parse_args(argv))
+    if "src" in given:
+        given["src"], *given["more_src"] = given["src"]
+    return given

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rtdetr import RTDETR
+from rtdetr.boxes import repeats, to_cxcywh
 from rtdetr.weights import FORMAT
 
 from .config import parse_size
@@ -24,7 +25,10 @@ class Deployed(nn.Module):
         self.model = model.fuse()
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.model.detect(images)
+        """Best first. A repeat of a better detection gets a score of 0, since no shape may depend on the data."""
+        boxes, scores, labels = self.model.detect(images)
+        scores, order = (scores * ~repeats(to_cxcywh(boxes))).topk(scores.shape[1])
+        return boxes.gather(1, order[..., None].expand(-1, -1, 4)), scores, labels.gather(1, order)
 
 
 def to_safetensors(model: RTDETR) -> bytes:
@@ -52,7 +56,8 @@ def to_onnx(model: RTDETR, size: tuple[int, int]) -> bytes:
             verbose=False,
         )
     assert program is not None
-    program.model.metadata_props["classes"] = json.dumps(model.classes)
+    for name in ("classes", "threshold", "tile"):
+        program.model.metadata_props[name] = json.dumps(getattr(model, name))
     contents = program.model_proto.SerializeToString()
 
     # Check it, at a batch size that the exporter did not see.
@@ -75,7 +80,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("--out", required=True, type=Path, help="NAME.onnx or NAME.safetensors")
     parser.add_argument("--size", help="the ONNX input's size, N or HxW (default: the size that it was trained at)")
+    parser.add_argument("--threshold", type=float, help="to store in place of the checkpoint's own")
     args = parser.parse_args(argv)
+    if not 0 <= (args.threshold or 0) <= 1:
+        parser.error("--threshold must lie in 0..1")
     if args.out.suffix not in (".onnx", ".safetensors"):
         parser.error("--out must end in .onnx or .safetensors")
 
@@ -83,9 +91,12 @@ def main(argv: list[str] | None = None) -> None:
         check_outputs([args.out], inputs=[args.checkpoint])
         model = RTDETR.from_pretrained(args.checkpoint).eval()
         model.size = parse_size(args.size) if args.size else model.size
+        model.threshold = model.threshold if args.threshold is None else args.threshold
+        if model.tile and args.out.suffix == ".onnx":
+            print(f"this model's input is one tile of {model.tile} px: cut frames as in ssrt/data/tiles.py")
         with output(args.out) as stream:
             stream.write(to_onnx(model, model.size) if args.out.suffix == ".onnx" else to_safetensors(model))
-        print(f"wrote {args.out}")
+        print(f"wrote {args.out}, with a threshold of {model.threshold:.2f}")
 
 
 if __name__ == "__main__":

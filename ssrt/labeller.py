@@ -5,90 +5,89 @@ boxes are safe to regress to. No target label is needed to choose its thresholds
 the score at which the labeller finds as many objects in the source as there really are.
 """
 
-import hashlib
-from itertools import islice
-from pathlib import Path
-
 import numpy as np
 import torch
 from filelock import FileLock
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from rtdetr import RTDETR, Doubts, Targets
+from rtdetr import RTDETR, Doubts, Targets, weights
+from rtdetr.boxes import to_cxcywh
 
-from .data.images import in_parallel, read_image, to_pixels
+from .data import tiles
+from .data.images import in_parallel, read_image
 from .data.loader import Annotations
 from .data.records import Dataset, relabelling
-from .mic import confident_labels
-from .quota import Quota
+from .scoring.inference import assemble, detect, inputs, load_model, regroup, reported
 from .system.console import say
-from .system.device import has_bfloat16
 from .system.files import atomic, cache_folder, digest, stamp
-from .teacher import as_doubts
 
+Groups = dict[str, list[str]]  # the run's classes, and the names that count as each
 SAMPLE = 500  # source images that set the thresholds
 
 
-@torch.no_grad()
-def detections(model: RTDETR, paths: list[str], ours: Tensor) -> tuple[Doubts, Tensor]:
-    """Each image's detections, best first, and which are no duplicate. `ours` numbers its classes our way, or -1."""
-    pixels = in_parallel(lambda path: to_pixels(read_image(path), model.size), paths, "labelling")
-    device, found = model.backbone.mean.device, []
-    while batch := list(islice(pixels, 8)):
-        with torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)):
-            out = model(torch.from_numpy(np.stack(batch)).to(device).permute(0, 3, 1, 2) / 255)
-        logits, boxes = out.logits.cpu().where(ours >= 0, -torch.inf), out.boxes.cpu()
-        scores = as_doubts(logits, boxes).scores.sort(descending=True).values
-        boxes, labels, distinct = confident_labels(logits, boxes, threshold=0, slots=logits.shape[1], softmax=False)
-        found.append((boxes, ours[labels], scores, distinct))
-    boxes, labels, scores, distinct = map(torch.cat, zip(*found, strict=True))
-    return Doubts(boxes, labels, scores, crowd=torch.zeros_like(distinct)), distinct
+def detections(model: RTDETR, data: Dataset, groups: Groups) -> list[np.ndarray]:
+    """Each image is read once, so none is cached."""
+    parts = in_parallel(lambda path: inputs(model, read_image(path)), data.paths, "labelling")
+    found = detect(model, (pixels for image in parts for pixels in image), fast=True)
+    return regroup([assemble(found, size, model.tile) for size in data.sizes], model.classes, groups)
 
 
-def label(model: RTDETR, source: Dataset, target: Dataset, ours: Tensor) -> tuple[Annotations, Tensor]:
-    """The target's labels and doubts, with a row for each image, and the thresholds (K,)."""
-    K = len(source.classes)
-    sample = np.unique(np.linspace(0, len(source) - 1, SAMPLE).astype(int))
-    counts = np.bincount(source.labels[np.isin(source.image, sample) & ~source.ignore], minlength=K)
-    found, distinct = detections(model, [source.paths[i] for i in sample], ours)
-    thresholds = Quota(torch.from_numpy(counts.clip(min=1) / len(sample)))(found.scores, found.labels, distinct)
+def break_even(model: RTDETR, source: Dataset, groups: Groups) -> np.ndarray:
+    """(K,): the score of each class's n-th best detection, where the sample has n boxes of it."""
+    sample = source.subset(source.spread(SAMPLE))
+    rows = np.concatenate([reported(model, found, 0) for found in detections(model, sample, groups)])
+    ranked = (np.sort(rows[rows[:, 5] == c, 4])[::-1] for c in range(len(groups)))
+    return np.array([x[: max(1, n)][-1] if len(x) else 1 for x, n in zip(ranked, sample.counts, strict=True)])
 
-    found, distinct = detections(model, target.paths, ours)
-    sure = distinct & (found.scores >= thresholds[found.labels])
-    first = (~sure).int().argsort(dim=1, stable=True)[:, : max(1, int(sure.sum(1).max()))]
-    labels = Targets(*Targets(found.boxes, found.labels, sure).take(first), sure.gather(1, first))
 
+def padded(images: list[tuple[np.ndarray, np.ndarray]]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each image's window and detections -> boxes (images, n, 4), labels and scores (images, n), 0 in padding."""
+    scaled = (rows / [*(window[2:] - window[:2]), *(window[2:] - window[:2]), 1, 1] for window, rows in images)
+    rows = pad_sequence([torch.zeros(1, 6), *(torch.from_numpy(x).float() for x in scaled)], batch_first=True)[1:]
+    return to_cxcywh(rows[..., :4]), rows[..., 5].long(), rows[..., 4]
+
+
+def label(model: RTDETR, source: Dataset, target: Dataset, groups: Groups, tile: int) -> tuple[Annotations, Tensor]:
+    """The labels and doubts of each target image, or of each of its tiles; and the thresholds (K,)."""
+    thresholds, sure, unsure = break_even(model, source, groups), [], []
     # A class that the labeller does not know may be anywhere.
-    unknown = torch.tensor([c for c in range(K) if c not in ours], dtype=torch.int64).expand(len(target), -1)
-    whole = torch.tensor([0.5, 0.5, 1.0, 1.0]).expand(*unknown.shape, 4)
-    anywhere = Doubts(whole, unknown, torch.ones(unknown.shape), crowd=unknown >= 0)
-    doubts = Doubts(*(torch.cat(parts, 1) for parts in zip(found, anywhere, strict=True)))
-    return Annotations(labels, doubts), thresholds
+    unknown = [c for c in range(len(groups)) if c not in relabelling(model.classes, groups)]
+    for found, size in zip(detections(model, target, groups), target.sizes, strict=True):
+        kept = reported(model, found[found[:, 4] >= thresholds[found[:, 5].astype(int)]], 0)
+        for window in tiles.windows(size, tile).reshape(-1, 4):
+            boxes, sliver = tiles.seen_through(window, kept[:, :4])
+            sure.append((window, np.hstack([boxes, kept[:, 4:]])[~sliver & (tiles.area(boxes) > 0)]))
+            boxes, _ = tiles.seen_through(window, found[:, :4])
+            anywhere = np.array([[0, 0, *(window[2:] - window[:2]), 1, c] for c in unknown]).reshape(-1, 6)
+            doubts = np.hstack([boxes, found[:, 4:]])[tiles.area(boxes) > 0][: model.spec.queries]
+            unsure.append((window, np.vstack([anywhere, doubts])))
+
+    (places, labels, scores), regions = padded(sure), padded(unsure)
+    crowd = (torch.arange(regions[1].shape[1]) < len(unknown)).repeat(len(unsure), 1)
+    return Annotations(Targets(places, labels, scores > 0), Doubts(*regions, crowd)), torch.from_numpy(thresholds)
 
 
 def cached_labels(
-    file: str, source: Dataset, target: Dataset, groups: dict[str, list[str]], device: torch.device
+    file: str, source: Dataset, target: Dataset, groups: Groups, tile: int, device: torch.device
 ) -> tuple[Annotations, str]:
-    """The labels of the checkpoint `file`, whose classes are matched to `groups` by name; and a digest of that file."""
-    inputs = [file, *source.paths, *target.paths]
-    key = digest((inputs, stamp([__file__, *inputs]), groups, source.counts.tolist()))
+    """The labels of the checkpoint `file`, whose classes are matched to `groups` by name; and its weights' digest."""
+    found, paths = weights.read(file), [file, *source.paths, *target.paths]
+    if (ours := relabelling(found.classes, groups)).max(initial=-1) < 0:
+        raise ValueError(
+            f"--teacher {file} has none of the classes {', '.join(groups)}, only {', '.join(found.classes)}: "
+            "match them with --classes NAME=OTHER"
+        )
+    key = digest((paths, stamp([__file__, *paths]), groups, tile, source.counts.tolist()))
     cache = cache_folder() / f"labels-{key}.pt"
     with FileLock(cache.with_suffix(".lock")):  # other processes wait here, then find the work done
         if not cache.exists():
-            model = RTDETR.from_pretrained(file).fuse().to(device)
-            ours = torch.from_numpy(relabelling(model.classes, groups))
-            if (ours < 0).all():
-                raise ValueError(
-                    f"--teacher {file} has none of the classes {', '.join(groups)}, only {', '.join(model.classes)}: "
-                    "match them with --classes NAME=OTHER"
-                )
             say(f"{file} is labelling {len(target):,} target images, once")
-            pseudo, thresholds = label(model, source, target, ours)
-            with Path(file).open("rb") as weights, atomic(cache) as stream:
-                checksum = hashlib.file_digest(weights, "sha256").hexdigest()[:20]
-                torch.save([[*pseudo.labels], [*pseudo.doubts], thresholds, ours, checksum], stream)
+            pseudo, thresholds = label(load_model(found, device), source, target, groups, tile)
+            with atomic(cache) as stream:
+                torch.save([[*pseudo.labels], [*pseudo.doubts], thresholds], stream)
         cache.touch()  # it is in use
-        labels, doubts, thresholds, ours, checksum = torch.load(cache, weights_only=True, mmap=True)
+        labels, doubts, thresholds = torch.load(cache, weights_only=True, mmap=True)
 
     pseudo = Annotations(Targets(*labels), Doubts(*doubts))
     counts = torch.bincount(pseudo.labels.labels[pseudo.labels.mask], minlength=len(groups))
@@ -97,4 +96,4 @@ def cached_labels(
         for c, name in enumerate(groups)
     )
     say(f"{file} labelled the target: {', '.join(about)}")
-    return pseudo, checksum
+    return pseudo, found.digest()

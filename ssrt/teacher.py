@@ -1,4 +1,4 @@
-"""From the teacher's detections to a branch that the student can learn from without being harmed (§3.5).
+"""From the teacher's detections to a branch that the student can learn from (§3.5).
 
 A teacher that is the student's own average errs in the student's own ways, and training on its
 labels as if they were true feeds those errors back. So it may teach only what it knows:
@@ -82,8 +82,7 @@ class Tutor(nn.Module):
             threshold = above_floor if cfg.quota else cfg.threshold
             boxes, labels, mask = confident_labels(real.logits, real.boxes, threshold, slots, softmax=False)
             pseudo = PseudoLabels(boxes, labels, mask, quality=mask.any(1).float())
-        doubts = as_doubts(real.logits, real.boxes).apart_from(Targets(*pseudo[:3]))
-        return Teaching(target, pseudo, doubts, fake, [x[:B] for x in pyramid])
+        return Teaching(target, pseudo, as_doubts(real.logits, real.boxes), fake, [x[:B] for x in pyramid])
 
     def recall(self, target: Pair, cached: Annotations) -> Teaching:
         """A fixed labeller's answer (labeller.py), which needs no pass."""

@@ -37,18 +37,18 @@ def make_views(batch: Batch, cfg: Config) -> tuple[Pair, Pair, Annotations]:
     source = batch.source.permute(0, 3, 1, 2) / 255  # (B, 3, H, W), or (B, 6, H, W) with offline fakes
     if batch.target is not None:
         target = batch.target.permute(0, 3, 1, 2) / 255
-        if (cfg.fake or not batch.adapting) and not cfg.src_fake:
+        if (cfg.fake or cfg.early_fake) and not cfg.src_fake:
             source = torch.cat([source, translate(source, target[:, :3])], 1)
-        if not batch.adapting:  # --early-fake
+        if cfg.early_fake and not (cfg.fake and batch.adapting):  # fake views, without the cost of a branch
             source = sometimes(0.5, source[:, 3:], source[:, :3])
-        elif cfg.cap and not cfg.tgt_fake:
+        if batch.adapting and cfg.cap and not cfg.tgt_fake:
             target = torch.cat([target, translate(target, source[:, :3])], 1)
 
-    source, truth = move(source, batch.truth, *draw_geometry(source))
+    source, truth = move(source, batch.truth, *draw_geometry(source, cfg.zoom))
     if not batch.adapting:
         target = source
     elif not cfg.reframes:
-        target = warp(target, *draw_geometry(target))
+        target = warp(target, *draw_geometry(target, cfg.zoom))
     return Pair(source[:, :3], source[:, -3:]), Pair(target[:, :3], target[:, -3:]), truth
 
 
@@ -58,13 +58,15 @@ def disturb(images: Tensor, cfg: Config) -> Tensor:
 
 def like_source(target: Tensor, cfg: Config) -> Tensor:
     """The target under the source's augmentation, so that a discriminator cannot tell them apart by that."""
-    return disturb(warp(target, *draw_geometry(target)) if cfg.reframes else target, cfg)
+    return disturb(warp(target, *draw_geometry(target, cfg.zoom)) if cfg.reframes else target, cfg)
 
 
 def student_view(target: Tensor, pseudo: Annotations, cfg: Config) -> tuple[Tensor, Annotations]:
     """The target as the student gets it. The harder it is than the teacher's view, the more there is to learn."""
     if cfg.reframes:
-        target, pseudo = move(target, pseudo, *draw_wider_geometry(target))
+        target, pseudo = move(target, pseudo, *draw_wider_geometry(target, cfg.zoom))
+    else:
+        pseudo = pseudo._replace(doubts=pseudo.doubts.apart_from(pseudo.labels))
     if cfg.weak_strong or cfg.strong:
         target = strong(target)
     if cfg.mask:  # MIC, whose blocks are 32 px at 640

@@ -55,3 +55,13 @@ def charts_only_where_marked(monkeypatch, request):
     """curves.png takes longer to draw than a short run takes to train."""
     if not request.node.get_closest_marker("charts"):
         monkeypatch.setattr("ssrt.scoring.plots.curves", lambda rows, stream: None)
+
+
+@pytest.fixture(scope="session")
+def trained(pair, tmp_path_factory):
+    """The checkpoint of a short run, which has begun to find the rectangles."""
+    from helpers import flags
+
+    import train
+
+    return train.main(flags(*pair, tmp_path_factory.mktemp("run"), "--steps", 60, "--burn-in", 57)) / "last.pt"

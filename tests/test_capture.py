@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -13,29 +14,43 @@ from helpers import flags
 from ssrt.system import device
 from ssrt.system.capture import agree
 
+CARDS = "80", "75"  # an A100, and a T4, which has no bfloat16
 
-def on_null_driver(shared, fault, arguments, **environment):
-    """What the run printed, and the launches of each of its steps."""
+
+def on_null_driver(shared, fault, card, arguments):
+    """What was printed by the run, by its resumption with eval.py, and by a Detector; and the launches."""
     command = ["bash", shared / "tools/null-gpu", sys.executable]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "NULL_SM": card}
     if subprocess.run([*command, "-c", "import ctypes"], env=environment).returncode or not torch.version.cuda:
         pytest.skip("the null driver needs gcc, and CUDA 13's headers and PyTorch")
     command += ["tests/null_driver.py", fault, *arguments, "--device", "auto"]
     shown = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return shown, json.loads(shown.splitlines()[-1])
+    trained, resumed, detected = re.split("resuming|detecting", shown)
+    assert "on cuda:0: steps 0 to 6" in trained and "on cuda:0: steps 6 to 7" in resumed and "by object size" in resumed
+    return trained, detected, *json.loads(shown.splitlines()[-1])
 
 
-def test_both_phases_are_replayed_by_default(shared, pair, tmp_path):
-    more = "--steps", 8, "--burn-in", 4, "--quota", 1, "--aqt", "--mask", "--dense"
-    shown, launches = on_null_driver(shared, "none", flags(*pair, tmp_path, *more))
-    assert "on cuda:0" in shown and "going on without" not in shown
-    assert min(launches[0], launches[4]) > 1000 and max(launches[2:4] + launches[6:]) < 200
+@pytest.mark.parametrize("card", CARDS)
+def test_everything_is_replayed_by_default(shared, pair, tmp_path, card):
+    more = "--burn-in", 3, "--quota", 1, "--aqt", "--mask", "--dense"
+    trained, detected, steps, detections = on_null_driver(shared, "none", card, flags(*pair, tmp_path, *more))
+    assert "going on without" not in trained + detected and "GPU memory" in trained
+    del steps[2]  # which scores the burn-in
+    assert max(steps) < 200 and detections[2] < 20 < 200 < detections[0]
 
 
-@pytest.mark.parametrize(("fault", "card"), [("mismatch", "80"), ("wait", "75")])  # the second has no bfloat16
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("fault", ["mismatch", "wait"])
 def test_a_failed_check_falls_back_in_one_line(shared, pair, tmp_path, fault, card):
-    shown, launches = on_null_driver(shared, fault, flags(*pair, tmp_path, "--burn-in", 3), NULL_SM=card)
-    assert shown.count("going on without CUDA graphs") == 1 and len(launches) == 6 and min(launches) > 1000
+    trained, detected, steps, detections = on_null_driver(shared, fault, card, flags(*pair, tmp_path, "--burn-in", 3))
+    assert trained.count("going on without CUDA graphs") == detected.count("going on without CUDA graphs") == 1
+    assert min(steps) > 1000 and min(detections) > 200
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_a_gpu_trains_without_a_compiler(shared, pair, tmp_path, card):
+    trained, _, steps, _ = on_null_driver(shared, "compiler", card, flags(*pair, tmp_path, "--compile"))
+    assert trained.count("going on without") == 1 and "without compiling" in trained and steps[-1] < 200
 
 
 def test_the_self_check_tells_rounding_from_error():

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from conftest import ROOT
 from helpers import hub_model
 
 from ssrt.cap import CAP, View
-from ssrt.data import catalog, index
 from ssrt.matcher import domain_aware_cost
 from ssrt.mic import confident_labels
 from ssrt.prototypes import Prototypes
@@ -124,14 +122,3 @@ def test_the_grid_shares_its_burn_in_and_prints_the_table(pair, tmp_path):
     command += ["--rows", "mic", "--model", "nano", "--size", "64", "--steps", "3", "--burn-in", "2"]
     shown = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert "steps 0 to 3" in shown and "mic on" in shown and "steps 2 to 3" in shown and "\n| mic | " in shown
-
-
-def test_merging_for_the_oracle_keeps_every_box_on_its_image(pair, tmp_path):
-    subprocess.run([sys.executable, ROOT / "benchmarks/merge.py", *pair, "--out", tmp_path / "both"], check=True)
-
-    def boxes(folder):
-        data = index.load(catalog.find(str(folder)), "train")
-        found = zip(data.image, data.labels, data.boxes.tolist(), strict=True)
-        return [(Path(data.paths[i]).resolve(), data.classes[label], box) for i, label, box in found]
-
-    assert boxes(tmp_path / "both") == boxes(pair[0]) + boxes(pair[1])

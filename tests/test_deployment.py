@@ -22,18 +22,10 @@ from ssrt import export, predict
 from ssrt.cut import __main__ as cut
 from ssrt.data import __main__ as inspect
 from ssrt.data import catalog, images, index
-from ssrt.run.log import Log
-from ssrt.run.settings import configure
 
 
 def run(module, *arguments):
     module.main([str(argument) for argument in arguments])
-
-
-@pytest.fixture(scope="module")
-def trained(pair, tmp_path_factory):
-    train.main(flags(*pair, out := tmp_path_factory.mktemp("run"), "--steps", 60, "--burn-in", 57))
-    return out / "last.pt"
 
 
 def test_worked_example_of_average_precision(pair, tmp_path):
@@ -44,7 +36,7 @@ def test_worked_example_of_average_precision(pair, tmp_path):
     (tmp_path / "found.json").write_text(json.dumps(found))
     run(evaluate, "--detections", tmp_path / "found.json", "--data", pair[0], "--json", tmp_path / "s.json")
     scores = json.loads((tmp_path / "s.json").read_text())
-    assert scores == {
+    assert {key: scores[key] for key in ("map50", "map", "ap50")} == {
         "map50": pytest.approx(75),
         "map": pytest.approx(75),
         "ap50": pytest.approx({"red": 100, "blue": 50}),
@@ -114,6 +106,7 @@ def test_onnx(pair, trained, tmp_path, monkeypatch):
     image = Image.open(pair[0] / "val/1.png")
     boxes, scores, labels = session.run(None, {"images": np.float32(image).transpose(2, 0, 1)[None] / 255})
     best = predict.Detector(trained, "cpu")(image, threshold=0)[0]
+    assert float(session.get_modelmeta().custom_metadata_map["threshold"]) == load(trained)["detector"]["threshold"]
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[labels[0, 0]] == best.name
     assert [scores[0, 0], *boxes[0, 0] * [96, 64, 96, 64]] == pytest.approx([best.score, *best.box], abs=1e-2)
 
@@ -134,20 +127,6 @@ def test_safetensors_hold_the_teacher(trained, tmp_path):
     model = RTDETR.from_pretrained(tmp_path / "m.safetensors")
     torch.testing.assert_close(model.state_dict(), load(trained)["teacher"], rtol=0, atol=0)
     assert (model.classes, model.size) == (["red", "blue"], (64, 96))
-
-
-@pytest.mark.charts
-def test_a_run_draws_itself_and_warns_of_collapse(trained, tmp_path, capsys):
-    assert (
-        Image.open(trained.with_name("curves.png")).width and Image.open(trained.with_name("pseudo-labels.jpg")).width
-    )
-    with Log(tmp_path, configure(method="mean-teacher", steps=7), ["$\\x$"], 0) as report:
-        for step, count in enumerate([20.0] * 4 + [1.0] * 3, 1):
-            assert "collapsed" not in capsys.readouterr().out
-            report.add({"sound": torch.tensor(1.0), "kept": torch.tensor([count])})
-            report.write(step, None)
-        report.draw(None)  # a name that is broken mathematics must be drawn as text
-    assert "collapsed" in capsys.readouterr().out
 
 
 def test_cut_resumes_and_feeds_training(pair, tmp_path, monkeypatch):
@@ -275,5 +254,5 @@ def test_prediction_holds_few_images_at_a_time(pair, trained, monkeypatch):
 
     monkeypatch.setattr(predict, "read_image", read)
     monkeypatch.setattr("os.cpu_count", lambda: 2)
-    found = predict.detect_files(predict.Detector(trained, "cpu").model, [pair[0] / "val/0.png"] * 80, [])
+    found = predict.detect_files(predict.Detector(trained, "cpu").model, [pair[0] / "val/0.png"] * 80, 0.5, [])
     assert max(sum(image() is not None for image in alive) for _ in found) < 12

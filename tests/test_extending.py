@@ -48,5 +48,5 @@ def test_the_walk_through(pair, tmp_path):
     more = ["--method", "source", "--presence", "--start-from", tmp_path / "before/burn-in.pt", "--compile"]
     traced = "import sys, torch, train; torch.compiler.set_stance(force_backend='eager'); train.main(sys.argv[1:])"
     subprocess.run([sys.executable, "-c", traced, *flags(*pair, tmp_path / "after", *more)], cwd=tmp_path, check=True)
-    row = json.loads((tmp_path / "after/metrics.jsonl").read_text())
+    row = json.loads((tmp_path / "after/metrics.jsonl").read_text().splitlines()[-1])
     assert row["loss_presence"] > 0 and 0 <= row["presence_right"] <= 1

@@ -218,7 +218,7 @@ def test_patch_nce_worked_example():
     assert patch_nce(patches, patches, temperature=0.5).item() == pytest.approx(math.log(1 + math.exp(-2)))
 
 
-@pytest.mark.parametrize("draw", [augment.draw_geometry, augment.draw_wider_geometry])
+@pytest.mark.parametrize("draw", [augment.draw_geometry, lambda x: augment.draw_wider_geometry(x, 1.5)])
 def test_boxes_follow_their_pixels(draw):
     images = torch.zeros(16, 3, 64, 128)
     images[:, :, 16:40, 32:56] = 1

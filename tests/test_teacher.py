@@ -160,7 +160,7 @@ class Painter(RTDETR):
 def test_a_timid_labeller_at_its_own_size_labels_by_name(pair):
     source, target = (index.load(catalog.find(str(folder)), "train") for folder in pair)
     model = Painter("nano", ["tree", "RED"], size=(128, 192)).eval()
-    (labels, doubts), thresholds = labeller.label(model, source, target, ours=T([-1, 0]))
+    (labels, doubts), thresholds = labeller.label(model, source, target, {"red": ["red"], "blue": ["blue"]}, 0)
     assert T(-5.0).sigmoid() < thresholds[0] <= T(-3.0).sigmoid()
     corners = torch.cat(
         [labels.boxes[..., :2] - labels.boxes[..., 2:] / 2, labels.boxes[..., :2] + labels.boxes[..., 2:] / 2], -1

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ import train
 from rtdetr import RTDETR
 from ssrt.config import METHODS
 from ssrt.export import to_safetensors
-from ssrt.run import checkpoint
+from ssrt.run import checkpoint, cost
 from ssrt.system.files import atomic, digest
 
 LONG = ("--steps", 13, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask", "--quota", 1)
@@ -47,6 +49,8 @@ def test_every_method_runs(pair, tmp_path, method):
         "dense": "loss_dense",
     }.items():
         assert (logged in last) == (switch in switches)
+    pictures = {"curves.png": True, "pseudo-labels.jpg": "self_train" in switches, "fake-views.jpg": "fake" in switches}
+    assert {name: (tmp_path / name).exists() for name in pictures} == pictures
     assert load(tmp_path / "last.pt")["teacher"].keys() == RTDETR("nano", ["a", "b"]).state_dict().keys()
 
 
@@ -85,6 +89,17 @@ def test_a_shared_burn_in_equals_a_run_of_ones_own(pair, tmp_path):
     train.main(flags(*pair, tmp_path / "branch", "--aqt", "--start-from", tmp_path / "source/burn-in.pt"))
     train.main(flags(*pair, tmp_path / "own", "--aqt"))
     assert_same_weights(tmp_path / "branch/last.pt", tmp_path / "own/last.pt")
+    assert rows(tmp_path / "branch") == rows(tmp_path / "own")
+
+
+@pytest.mark.parametrize("method", ["aqt", "mic"])
+def test_aqt_keeps_the_burn_ins_norm_statistics(method):
+    model, optimizer = learner(method)
+    step, statistics = train.make_step(model, optimizer), model.student.encoder.project[0].norm.running_mean
+    for adapting in (True, False):  # the order in which a run rehearses them
+        before = statistics.clone()
+        step(random_batch(adapting=adapting), 0)
+        assert statistics.equal(before) == (adapting and method == "aqt")
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +132,42 @@ def test_resuming_is_bit_identical(pair, undisturbed, tmp_path, how):
     train.main(["--out", str(tmp_path), "--resume"])
     assert_same_weights(undisturbed / "last.pt", tmp_path / "last.pt")
     assert rows(tmp_path) == rows(undisturbed)
+
+
+def test_a_rehearsal_tells_the_cost_and_changes_nothing(pair, undisturbed, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(cost, "WORTH_IT", 0)
+    pace = cost.pace
+    monkeypatch.setattr(
+        cost, "pace", lambda step, batch, n: 0 * pace(step, batch, n) + (86400 if batch.adapting else 3600)
+    )
+    train.main(flags(*pair, tmp_path, *LONG))
+    assert_same_weights(undisturbed / "last.pt", tmp_path / "last.pt")
+    shown = capsys.readouterr().out
+    assert re.search(r"4 steps of burn-in.*: 4\.0 hours\n  9 steps after it.*: 9\.0 days", shown)
+    assert "9.2 days on this CPU" in shown
+
+
+def test_a_later_lack_of_memory_shows_before_the_burn_in(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(train.Tutor, "label", lambda *_, **__: torch.empty(2**50))
+    with pytest.raises(SystemExit, match="lower --batch-size"):
+        train.main(flags(*pair, tmp_path, "--steps", 200, "--burn-in", 100))
+    assert rows(tmp_path) == []
+
+
+def test_a_run_can_be_lengthened_from_another_thread_and_watched_in_tensorboard(undisturbed, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    out = shutil.copytree(undisturbed, tmp_path / "run")
+    with ThreadPoolExecutor(1) as pool:
+        assert (
+            pool.submit(train.main, ["--out", str(out), "--resume", "--steps", "15", "--tensorboard"]).result() == out
+        )
+    assert load(out / "last.pt")["step"] == json.loads((out / "config.json").read_text())["steps"] == 15
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert {x.step: x.value for x in board.Scalars("loss")} == pytest.approx({r["step"]: r["loss"] for r in rows(out)})
+    assert board.Scalars("funnel/kept/red")[-1].step == 15
+    with pytest.raises(SystemExit, match="--steps was 15, not 14"):
+        train.main(["--out", str(out), "--resume", "--steps", "14"])
 
 
 def test_a_run_is_never_overwritten_or_bent(pair, undisturbed):
@@ -175,12 +226,6 @@ def test_repeated_non_finite_steps_stop_the_run(pair, tmp_path):
         train.main(flags(*pair, tmp_path, "--lr", 1e30, "--steps", 20, "--log-every", 1))
 
 
-def test_out_of_memory_says_what_to_lower(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "assign", lambda *_: torch.empty(2**50))
-    with pytest.raises(SystemExit, match="lower --batch-size"):
-        train.main(flags(*pair, tmp_path))
-
-
 @pytest.mark.parametrize(
     ("more", "message"),
     [
@@ -191,6 +236,7 @@ def test_out_of_memory_says_what_to_lower(pair, tmp_path, monkeypatch):
         ("--classes red,grene", "has no 'grene'"),
         ("--weights absent.pt", "no weights at"),
         ("--weights coco", "nano has no coco weights"),
+        ("--tile 8", "--tile is a side"),
         ("--device tpu", "--device is"),
         ("--burn-in 7", "longer than the run"),
         ("--src-fake nowhere", "not a folder"),
@@ -244,9 +290,11 @@ def as_format_1(saved):
     """A checkpoint of ours in the layout that 908c93c wrote. The digest is of a real one's keys and shapes."""
     model = {key: value for key, value in saved["model"].items() if not key.startswith("tutor.")}
     model["prototypes.level"] = torch.tensor(0.25)
-    config = {name: value for name, value in saved["config"].items() if name not in ("quota", "hard_labels", "teacher")}
+    newer = "quota", "hard_labels", "teacher", "more_src", "tile", "zoom", "tensorboard"
+    config = {name: value for name, value in saved["config"].items() if name not in newer}
     old = saved | {"format": 1, "model": model, "config": config, "data": saved["data"][checkpoint.NAMES_AND_BOXES]}
     del old["code"]
+    old["detector"] = {key: saved["detector"][key] for key in ("spec", "classes", "size", "eps")}
     with torch.device("meta"):
         states = [model, *(RTDETR(size, ["a"]).state_dict() for size in ("tiny", "r18", "r50", "l"))]
     about = old["detector"]

@@ -5,7 +5,11 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -203,3 +207,35 @@ def test_the_larger_dinov2s_have_the_same_tensors(size, width, depth):
     with torch.device("meta"):
         theirs, ours = Dinov2Model(config), RTDETR(size, ["a"]).backbone.vit
     assert sum(p.numel() for p in ours.parameters()) == sum(p.numel() for p in theirs.parameters()) - width  # its mask
+
+
+def test_the_hub_stands_in_for_the_authors_download(tmp_path, monkeypatch):
+    served = {"config.json": b"{}", "preprocessor_config.json": b"{}", "model.safetensors": b"weights"}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            folder, _, name = self.path.rpartition("/")
+            self.body = served.get(name) if folder.startswith("/PekingU/rtdetr_v2_r50vd/resolve/") else None
+            self.send_response(200 if self.body else 404)
+            for header in {"X-Repo-Commit": "0" * 40, "ETag": name, "Content-Length": len(self.body or b"")}.items():
+                self.send_header(*header)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body or b"")
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        local = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+        monkeypatch.setattr(weights, "RELEASES", f"{local}/releases/")
+        download = partial(huggingface_hub.hf_hub_download, endpoint=local, cache_dir=tmp_path, token=False)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        file = weights.download("r50")
+        assert file.read_bytes() == b"weights" and file.with_name("config.json").exists()
+        for size in ("r18", "l"):  # one that this hub lacks, and one that has no copy there
+            with pytest.raises(OSError, match=f"cannot download {local}/releases/.*give its path"):
+                weights.download(size)
+        server.shutdown()

@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
         data = index.load(source, args.split or index.default_split(source, "train"))
         groups = parse_classes(args.classes or catalog.usual_classes(args.data), data.classes)
         if args.classes:
-            check_classes(groups, data)
+            check_classes(groups, [data])
         data = data.select(groups)
         for _ in in_parallel(lambda path: read_image(path).size, data.paths, "checking images"):
             pass  # a truncated file shows only when it is decoded

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from .catalog import READERS, Source
-from .images import UNREAD
+from .images import UNREAD, VIDEOS
 from .records import Dataset, Entry, Listing
 
 
@@ -54,6 +54,9 @@ def settle(source: Source, split: str, labels: bool) -> Listing:
     listing.left_out["images in a format that Pillow does not open"] = [
         file for file in tree.files(*UNREAD) if tree.split_of(file) in mine
     ]
+    listing.left_out["videos, which ffmpeg can turn into frames"] = [
+        file for file in tree.files(*VIDEOS) if tree.split_of(file) in mine
+    ]
     return listing
 
 
@@ -82,6 +85,16 @@ def too_crowded(data: Dataset, queries: int) -> str | None:
     if not (count := (np.bincount(data.image[~data.ignore]) > queries).sum()):
         return None
     return f"warning: {count:,} images of {data.name} hold more objects than the model's {queries} queries can find"
+
+
+def too_small(data: Dataset, size: tuple[int, int]) -> str | None:
+    """A warning, if at this input size most boxes are narrower than a cell of the detector's finest map."""
+    sides = ((data.boxes[:, 2:] - data.boxes[:, :2]) / data.sizes[data.image] * size[::-1]).min(1)[~data.ignore]
+    if (side := np.median(sides)) >= 8:
+        return None
+    shrunk = np.median(data.sizes.prod(1)) > size[0] * size[1] and data.windows is None
+    cure = f"give --tile {max(size)}, to train on tiles at full resolution" if shrunk else "give a larger --size"
+    return f"warning: at {size[0]}x{size[1]}, half of the boxes of {data.name} are {side:.1f} px across or less: {cure}"
 
 
 def seen_in_training(scored: Dataset, *trained: Dataset | None) -> int:

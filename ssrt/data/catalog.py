@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import bdd, cityscapes, coco, kitti, voc, yolo
+from .images import VIDEOS, refuse_videos
 from .records import Listing, Splits
 from .tree import Tree, model_labelled
 
@@ -72,6 +73,7 @@ def find_file(file: Path) -> tuple[Tree, str, Splits]:
 
 def find_path(path: Path, fog: str) -> tuple[Tree, str, Splits]:
     if path.is_file():
+        refuse_videos([path])
         return find_file(path)
     tree = Tree(path)
     layouts: list[tuple[str, Callable[[Tree], Splits]]]
@@ -105,6 +107,7 @@ def find(name: str, data_root: str = "data", fog: str = "0.02") -> Source:
     else:
         tree, format, splits = find_path(absolute(name), fog)
         if not splits:
+            refuse_videos(tree.files(*VIDEOS))
             raise ValueError(f"{name} holds no images, and is not a COCO file or a data.yaml")
     return Source(name, tree, format, splits, f"{name if name in BENCHMARKS else tree.only} {fog}")
 

@@ -1,8 +1,9 @@
 """Image files -> upright 8-bit RGB."""
 
 import os
+import shlex
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ SUFFIXES = tuple(s for s, f in Image.registered_extensions().items() if f in {*I
 UNREAD = tuple(
     {".heic", ".heif", ".avif", ".jxl", ".exr", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw"} - {*SUFFIXES}
 )
+VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".flv", ".mpg", ".mpeg", ".mts", ".3gp")
 SIGNATURE = "drawn by ssrt-detr"  # in the comment of every picture that we write
 MAX_PIXELS = 80_000_000
 
@@ -47,8 +49,19 @@ class Frame(NamedTuple):
         return left, top, right, bottom
 
 
+def refuse_videos(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.suffix.lower() in VIDEOS:
+            video = shlex.quote(str(path.absolute()))
+            raise ValueError(
+                f"{path} is a video. Make a folder of its frames, here one a second, and give that: "
+                f"mkdir frames && ffmpeg -i {video} -vf fps=1 -q:v 2 frames/%06d.jpg"
+            )
+
+
 @contextmanager
 def opened(path: str | Path) -> Iterator[Image.Image]:
+    refuse_videos([Path(path)])
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -100,8 +113,10 @@ def read_image(path: str | Path) -> Image.Image:
         return to_rgb(image)
 
 
-def to_pixels(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """(H, W, 3) uint8, stretched to `size` (H, W) as RT-DETR expects."""
+def to_pixels(image: Image.Image, size: tuple[int, int], window: list[int] | None = None) -> np.ndarray:
+    """(H, W, 3) uint8: the image, or this xyxy window of it, stretched to `size` (H, W) as RT-DETR expects."""
+    if window is not None and window != [0, 0, *image.size]:
+        image = image.crop((*window,))  # type: ignore[arg-type]
     return np.array(image.resize(size[::-1], Image.Resampling.BILINEAR))
 
 

@@ -14,10 +14,10 @@ from ..system.files import atomic, cache_folder, digest, stamp
 from .account import settle
 from .catalog import Source
 from .images import Frame, in_parallel, read_frame
-from .records import Box, Dataset, Entry, Listing, key, reading
+from .records import BOX_FIELDS, Box, Dataset, Entry, Listing, key, reading
 
 MAX_BOXES = 1000  # an image
-ARRAYS = ("sizes", "boxes", "labels", "ignore", "crowd", "image")
+ARRAYS = ("sizes", *BOX_FIELDS)
 LABEL_SUFFIXES = (".json", ".xml", ".txt", ".yaml", ".yml", ".data", ".names")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,6 +70,7 @@ class Domain(NamedTuple):
     data: Dataset
     fakes: str = ""  # a folder of offline fake views
     pseudo: Annotations | None = None  # a fixed labeller's, with a row for each image
+    draws: np.ndarray | int = 1  # (images,): how often an epoch draws each
 
 
 @dataclass
@@ -84,24 +85,33 @@ class Loader:
     device: torch.device | str = "cpu"
 
     def __post_init__(self) -> None:
-        domains = filter(None, (self.source, self.target))
-        paths = [[data.paths, *([fake_paths(data, fakes)] if fakes else [])] for data, fakes, _ in domains]
-        self.views = [[Pixels(view, self.size) for view in domain] for domain in paths]
+        self.domains = [domain for domain in (self.source, self.target) if domain]
+        self.paths = [[d.data.paths, *([fake_paths(d.data, d.fakes)] if d.fakes else [])] for d in self.domains]
+        self.epochs = [np.repeat(np.arange(len(d.data)), d.draws) for d in self.domains]
         data = self.source.data
         self.slots = {  # labels get room for a target that is busier than the source
             ignore: slot_counts(np.bincount(data.image[data.ignore == ignore], minlength=len(data)), least)
             for ignore, least in ((False, 32), (True, 4))
         }
 
+    @cached_property
+    def views(self) -> list[list[Pixels]]:
+        """Each domain's real images, and any offline fakes. The first use decodes them."""
+        domains = zip(self.domains, self.paths, strict=True)
+        return [[Pixels(view, self.size, domain.data.windows) for view in views] for domain, views in domains]
+
     def indices(self, domain: int, step: int) -> list[int]:
         """This process' share of the step's images. Each domain has its own order, new in every epoch."""
-        B, count = self.batch_size, len(self.views[domain][0])
+        B, count = self.batch_size, len(self.epochs[domain])
         places = (divmod((step * processes() + rank()) * B + i, count) for i in range(B))
-        return [int(shuffled(count, self.seed, domain, epoch)[place]) for epoch, place in places]
+        return [int(self.epochs[domain][shuffled(count, self.seed, domain, epoch)[place]]) for epoch, place in places]
 
     def images(self, domain: int, step: int) -> Tensor:
         stacks = [np.stack([view[i] for i in self.indices(domain, step)]) for view in self.views[domain]]
         return torch.from_numpy(np.concatenate(stacks, -1))
+
+    def noise(self, domain: int, step: int) -> Tensor:
+        return torch.randint(256, (self.batch_size, *self.size, 3 * len(self.paths[domain])), dtype=torch.uint8)
 
     def boxes(self, step: int, ignore: bool) -> tuple[Targets, Tensor]:
         """The source's labels, or its ignored boxes; and which of them are crowds."""
@@ -116,16 +126,21 @@ class Loader:
         cxcywh = to_cxcywh(torch.from_numpy(boxes))
         return Targets(cxcywh, torch.from_numpy(labels), cxcywh[..., 2] > 0), torch.from_numpy(crowd)
 
-    def read(self, step: int) -> Batch:
+    def read(self, step: int, noise: bool = False) -> Batch:
+        """With `noise` for its images, a batch can be had before anything is decoded."""
+        images = self.noise if noise else self.images
         (labels, _), (ignored, crowd) = self.boxes(step, ignore=False), self.boxes(step, ignore=True)
         doubts = Doubts(ignored.boxes, ignored.labels, ignored.mask.float(), crowd)
         adapting = self.target is not None and step >= self.burn_in
-        batch = Batch(self.images(0, step), Annotations(labels, doubts), None, adapting)
+        batch = Batch(images(0, step), Annotations(labels, doubts), None, adapting)
         if adapting or self.early_target:
-            batch = batch._replace(target=self.images(1, step))
+            batch = batch._replace(target=images(1, step))
         if adapting and self.target and self.target.pseudo:
             batch = batch._replace(pseudo=tree_map(lambda x: x[self.indices(1, step)], self.target.pseudo))
         return tree_map_only(Tensor, Tensor.pin_memory, batch) if torch.device(self.device).type == "cuda" else batch
+
+    def upload(self, batch: Batch) -> Batch:
+        return tree_map_only(Tensor, lambda x: x.to(self.device, non_blocking=True), batch)
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         """Reading bytes from the cache is so light that one thread keeps a step ahead."""
@@ -133,4 +148,4 @@ class Loader:
             coming = reader.submit(self.read, start)
             for step in range(start, stop):
                 ready, coming = coming.result(), reader.submit(self.read, step + 1)
-                yield tree_map_only(Tensor, lambda x: x.to(self.device, non_blocking=True), ready)
+                yield self.upload(ready)

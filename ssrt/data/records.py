@@ -102,6 +102,9 @@ def relabelling(names: Sequence[str], groups: dict[str, list[str]]) -> np.ndarra
     return np.array([number.get(key(name), -1) for name in names], int)
 
 
+BOX_FIELDS = ("boxes", "labels", "ignore", "crowd", "image")
+
+
 @dataclass(frozen=True)
 class Dataset:
     """One split. Boxes of all images lie in one array, in image order."""
@@ -119,6 +122,7 @@ class Dataset:
     crowd: np.ndarray  # (n,): of the ignored boxes, those that are regions
     image: np.ndarray  # (n,): whose box it is
     notes: dict[str, list[str]]  # what was clipped, dropped or left out, and why -> the file of each case
+    windows: np.ndarray | None = None  # (images, 4) xyxy: where each lies in its file, if these are tiles
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -130,6 +134,25 @@ class Dataset:
 
     def rows(self, image: int) -> slice:
         return slice(*np.searchsorted(self.image, [image, image + 1]))
+
+    def spread(self, count: int) -> np.ndarray:
+        """The numbers of at most `count` images, from all through the set."""
+        return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
+
+    def subset(self, images: np.ndarray) -> "Dataset":
+        """These images, in this order. One may come several times."""
+        spans = [np.arange(rows.start, rows.stop) for rows in map(self.rows, images)]
+        return replace(
+            self.with_boxes(np.concatenate(spans)),
+            paths=[self.paths[i] for i in images],
+            ids=[self.ids[i] for i in images],
+            sizes=self.sizes[images],
+            windows=None if self.windows is None else self.windows[images],
+            image=np.repeat(np.arange(len(images)), [len(span) for span in spans]),
+        )
+
+    def with_boxes(self, which: np.ndarray) -> "Dataset":
+        return replace(self, **{name: getattr(self, name)[which] for name in BOX_FIELDS})
 
     def select(self, groups: dict[str, list[str]]) -> "Dataset":
         """With these classes, in this order, matched by name. See `parse_classes`."""
@@ -144,26 +167,24 @@ class Dataset:
         }
         ids = dict(zip(mapping.tolist()[::-1], self.class_ids[::-1], strict=True))
         return replace(
-            self,
+            self.with_boxes(keep),
             classes=list(groups),
             class_ids=[ids.get(i) for i in range(len(groups))],
-            boxes=self.boxes[keep],
             labels=labels[keep],
-            ignore=self.ignore[keep],
-            crowd=self.crowd[keep],
-            image=self.image[keep],
             notes=self.notes | notes,
         )
 
 
-def check_classes(groups: dict[str, list[str]], source: Dataset, val: Dataset | None = None) -> None:
+def check_classes(groups: dict[str, list[str]], sources: list[Dataset], val: Dataset | None = None) -> None:
     """A misspelt name would otherwise train as an empty class, or silently merge nothing."""
-    in_source = set(map(key, source.classes))
+    known = dict.fromkeys(name for data in sources for name in data.classes)
+    in_source = set(map(key, known))
     anywhere = in_source | set(map(key, val.classes if val else []))
     for name, members in groups.items():
         unknown = [name] if in_source.isdisjoint(members) else [m for m in members[1:] if m not in anywhere]
         if unknown:
-            raise ValueError(f"--classes: {source.name} has no {unknown[0]!r}, only {', '.join(source.classes)}")
+            where = " with ".join(data.name for data in sources)
+            raise ValueError(f"--classes: {where} has no {unknown[0]!r}, only {', '.join(known)}")
 
 
 def scorable(data: Dataset, groups: dict[str, list[str]]) -> Dataset:

@@ -27,15 +27,16 @@ class State(NamedTuple):
     optimizer: Optimizer
 
 
+def tensors(state: State) -> dict[str, Any]:
+    return {name: getattr(state, name).state_dict() for name in ("teacher", "model", "optimizer")}
+
+
 def save(file: Path, state: State, cfg: Config, step: int, data: dict[str, str]) -> None:
     """The step and the seed stand for the schedule, the random state and the position in the data."""
-    model, teacher, optimizer = state
     saved = {
         "format": FORMAT,
-        "detector": teacher.description(),
-        "teacher": teacher.state_dict(),
-        "model": model.state_dict(),
-        "optimizer": optimizer.state_dict(),
+        "detector": state.teacher.description(),
+        **tensors(state),
         "config": asdict(cfg),
         "step": step,
         "data": data,

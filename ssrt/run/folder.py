@@ -12,7 +12,7 @@ from ..config import Config
 from ..system.files import atomic, check_outputs
 from ..system.version import provenance
 
-FILES = ("config.json", "metrics.jsonl", "last.pt", "burn-in.pt", "curves.png", "pseudo-labels.jpg")
+FILES = ("config.json", "metrics.jsonl", "last.pt", "burn-in.pt", "curves.png", "pseudo-labels.jpg", "fake-views.jpg")
 
 
 def written_settings(out: Path) -> dict[str, Any] | None:
@@ -40,9 +40,11 @@ def claim(cfg: Config) -> AbstractContextManager[Any]:
         lock = FileLock(out / ".lock", timeout=0).acquire()
     except Timeout as error:
         raise FileExistsError(f"another process is training in {out}") from error
-    if not has_checkpoint(out):
-        with atomic(out / "config.json") as stream:
-            stream.write(json.dumps(asdict(cfg) | provenance(), indent=1).encode())
-    elif not cfg.resume:
-        raise FileExistsError(f"another run has just taken {out}: choose another --out")
+    settings = asdict(cfg) | provenance()
+    if has_checkpoint(out):
+        if not cfg.resume:
+            raise FileExistsError(f"another run has just taken {out}: choose another --out")
+        settings = (written_settings(out) or settings) | {"steps": cfg.steps}  # which a resumed run may raise
+    with atomic(out / "config.json") as stream:
+        stream.write(json.dumps(settings, indent=1).encode())
     return lock

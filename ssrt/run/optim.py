@@ -60,6 +60,7 @@ class Optimizer:
         return {name: self.adamw.state[p] for name, p in self.parameters.items() if p in self.adamw.state}
 
     def load_state_dict(self, state: dict[str, dict[str, Tensor]]) -> None:
+        self.adamw.state.clear()
         for name in state.keys() & self.parameters.keys():
             p = self.parameters[name]
             self.adamw.state[p] = {key: value.to(p.device, copy=True) for key, value in state[name].items()}

@@ -17,6 +17,7 @@ from rtdetr.weights import DINOV2, Weights
 
 from ..config import METHODS, Config, parse_size
 from ..data import catalog
+from ..data.tiles import check_tile
 from ..system.console import say
 from ..system.device import can_compile
 from ..system.processes import processes
@@ -30,9 +31,11 @@ RATES = {"l": (1e-4, 0.05), "r101": (1e-4, 0.01), "x": (1e-4, 0.01)}
 RATES |= {"tiny": (4e-4, 0.25), "nano": (2e-3, 1.0), "dino-s": (4e-4, 0.0)}
 PATHS = {"src", "tgt", "src_fake", "tgt_fake", "teacher", "data_root"}
 INHERITED = {"src", "tgt", "classes", "data_root", "fog", "model", "weights", "size", "freeze_norms", "seed", "mu"}
-INHERITED |= {"epochs", "steps", "batch_size", "warmup", "lr", "backbone_lr", "weight_decay", "clip"}
+INHERITED |= {"epochs", "steps", "batch_size", "warmup", "lr", "backbone_lr", "weight_decay", "clip", "zoom"}
+INHERITED |= {"more_src", "tile"}
 # These do not change what is learnt, so a resumed run may set them anew.
 RUNTIME = {"out", "resume", "device", "compile", "cuda_graphs", "save_every", "eval_every", "log_every", "data_root"}
+RUNTIME |= {"tensorboard"}
 
 
 def located(given: Given) -> Given:
@@ -41,8 +44,14 @@ def located(given: Given) -> Given:
     if not names and given.get("start_from"):
         names = [Path(given["start_from"]).resolve().parent.name]
     out = Path(given.get("out") or Path("runs", "-".join([*names, given.get("method", Config.method)])))
-    paths = {name for name in PATHS & given.keys() if given[name] not in ("", *catalog.BENCHMARKS)}
-    return given | {name: str(catalog.absolute(given[name])) for name in paths} | {"out": str(out)}
+
+    def place(name: str) -> str:
+        return name if name in ("", *catalog.BENCHMARKS) else str(catalog.absolute(name))
+
+    paths: Given = {name: place(given[name]) for name in PATHS & given.keys()}
+    if "src" in given:
+        paths["more_src"] = [*map(place, given["more_src"])]
+    return given | paths | {"out": str(out)}
 
 
 def resumed(given: Given) -> Given | None:
@@ -58,8 +67,11 @@ def resumed(given: Given) -> Given | None:
     # A setting newer than the run takes its default, not what the method's preset has since come to hold.
     written = checkpoint.migrate_config(written)
     saved = {name: written.get(name, default) for name, default in asdict(Config()).items()}
+    saved = {name: list(value) if isinstance(value, tuple) else value for name, value in saved.items()}  # as flags are
+    saved["steps"] = max(saved["steps"], given.get("steps", 0))  # a run may be lengthened
     if changed := [name for name in given if name not in RUNTIME and given[name] != saved[name]]:
-        conflicts = (f"--{name.replace('_', '-')} was {saved[name]!r}, not {given[name]!r}" for name in changed)
+        flags = {name: "a further --src" if name == "more_src" else "--" + name.replace("_", "-") for name in changed}
+        conflicts = (f"{flags[name]} was {saved[name]!r}, not {given[name]!r}" for name in changed)
         raise ValueError(f"cannot resume {out} with other settings: {', '.join(conflicts)}")
     return saved
 
@@ -69,17 +81,20 @@ def branched(given: Given, saved: dict[str, Any]) -> Given:
 
     The method is not inherited: to try another is the point of branching.
     """
-    inherited = {name: saved["config"][name] for name in INHERITED}
+    inherited = {name: value for name, value in saved["config"].items() if name in INHERITED}
     if "epochs" in given or inherited["steps"] <= saved["step"]:
         del inherited["steps"]
     if "lr" in given:
         del inherited["backbone_lr"]
+    if given.get("tile") and given["tile"] != inherited.get("tile"):
+        del inherited["size"]
     return inherited | {"burn_in": saved["step"]}
 
 
-def of_weights(found: Weights) -> Given:
-    """The model that a weights file holds, and the input size that it was trained at."""
-    return {"model": model_name(found), "size": "{}x{}".format(*found.size)}
+def of_weights(found: Weights, given: Given) -> Given:
+    """The model that a weights file holds, and the input that it was trained on."""
+    inputs = {} if given.get("tile") else {"size": "{}x{}".format(*found.size), "tile": found.tile}
+    return inputs | {"model": given.get("model") or model_name(found)}
 
 
 def settle(given: Given, earlier: Given) -> Config:
@@ -100,6 +115,11 @@ def configure(**given: Any) -> Config:
     preset = METHODS[given.get("method", Config.method)]
     if given.get("teacher"):  # CAP and DAM need the moving average's own pass
         preset = preset | {"self_train": True, "cap": False, "dam": False}
+        if preset.get("early_fake"):  # which then lasts the whole run, and saves a third of the step
+            preset = preset | {"fake": False}
+    if tile := given.get("tile"):
+        check_tile(tile)
+        preset = preset | {"size": str(32 * math.ceil(tile / 32))}
     if given.keys() & {"threshold", "tau_q"}:
         preset = preset | {"quota": 0.0}
     cfg = Config(**preset | given)
@@ -131,6 +151,10 @@ def check(cfg: Config) -> None:
         raise ValueError("--teacher's labels replace the moving average's: leave out --cap, --dam and --no-self-train")
     if (cfg.src_fake and not (cfg.fake or cfg.early_fake)) or (cfg.tgt_fake and not cfg.cap):
         raise ValueError("--src-fake is read only with --fake or --early-fake, and --tgt-fake only with --cap")
+    if cfg.tile and (cfg.src_fake or cfg.tgt_fake):
+        raise ValueError("offline fake views are of whole images, so they cannot be used with --tile")
+    if len({cfg.src, *cfg.more_src}) <= len(cfg.more_src):
+        raise ValueError("--src names the same data twice")
 
 
 def schedule(cfg: Config, images: int) -> Config:

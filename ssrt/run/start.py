@@ -28,7 +28,7 @@ def find_weights(cfg: Config) -> weights.Weights | None:
 
 def new_student(cfg: Config, found: weights.Weights | None, classes: list[str]) -> RTDETR:
     student = RTDETR.from_weights(found, classes, cfg.model) if found else RTDETR(cfg.model, classes)
-    student.size = cfg.shape
+    student.size, student.tile = cfg.shape, cfg.tile
     return student
 
 
@@ -45,11 +45,11 @@ def saved_student(cfg: Config, saved: dict[str, Any], classes: list[str]) -> RTD
         raise ValueError(f"{saved['file']} has another --model, or other classes: {', '.join(about['classes'])}")
     if saved["step"] > cfg.steps:
         raise ValueError(f"{saved['file']} is at step {saved['step']}, past this run's end at {cfg.steps}")
-    return RTDETR(cfg.model, classes, cfg.shape, about["eps"])
+    return RTDETR(cfg.model, classes, cfg.shape, about["eps"], cfg.tile, about.get("threshold", 0.5))
 
 
 def check_same_data(saved: dict[str, Any], digests: dict[str, str]) -> None:
-    if saved["own"] and (changed := [what for what, was in saved["data"].items() if digests.get(what) != was]):
+    if changed := [what for what, was in saved["data"].items() if digests.get(what) != was]:
         raise ValueError(
             f"the {' and the '.join(changed)} have changed since {saved['file']}: "
             "to go on regardless, --start-from it in a new --out"

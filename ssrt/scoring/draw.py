@@ -21,6 +21,7 @@ from ..cap import PseudoLabels, View
 from ..data.images import SIGNATURE, read_image
 from ..data.records import Dataset
 from ..system.files import output
+from .threshold import Outcomes
 
 Colour = tuple[int, ...] | str
 Mark = tuple[Any, str, Colour]  # xyxy in 0..1, caption, colour
@@ -32,8 +33,15 @@ def colour(label: float) -> Colour:
 
 
 def annotate(image: Image.Image, marks: Iterable[Mark], title: str = "", width: int | None = None) -> Image.Image:
-    """A copy with the marks on it, fitted to `width` if given."""
+    """A copy with the marks on it, fitted to `width` if given. A box that its caption would hide gets none."""
     image = ImageOps.contain(image, (width, width)) if width else image
+    font_size = max(11, image.width // 80)
+
+    def fits(box: Any, caption: str) -> bool:
+        wide, high = (box[2] - box[0]) * image.width, (box[3] - box[1]) * image.height
+        return wide >= 0.5 * font_size * len(caption) and min(wide, high) >= 5 * font_size
+
+    marks = [(box, caption * bool(fits(box, caption)), colour) for box, caption, colour in marks]
     if not (marks := [*marks, *[((0, 0, 0, 0), title, "white")] * bool(title)]):
         return image
     boxes, captions, colours = zip(*marks, strict=True)
@@ -44,7 +52,7 @@ def annotate(image: Image.Image, marks: Iterable[Mark], title: str = "", width: 
         list(colours),
         width=max(2, image.width // 500),
         font=io.BytesIO(ImageFont.load_default(10).font_bytes),  # type: ignore[union-attr]
-        font_size=max(11, image.width // 80),
+        font_size=font_size,
         fill_labels=True,
     )
     return to_pil_image(drawn)
@@ -60,9 +68,9 @@ def save(picture: Image.Image, file: Path, writer: Callable[[Path], AbstractCont
         picture.save(stream, format, quality=90, comment=SIGNATURE, pnginfo=text)
 
 
-def detection_marks(rows: np.ndarray, classes: Sequence[str], threshold: float = 0.5) -> list[Mark]:
-    """From `metrics.detect`'s rows."""
-    return [(r[:4], f"{classes[int(r[5])]} {r[4]:.2f}", colour(r[5])) for r in rows[::-1] if r[4] >= threshold]
+def detection_marks(rows: np.ndarray, classes: Sequence[str], size: Sequence[int]) -> list[Mark]:
+    """From detections in the pixels of an image of this (width, height)."""
+    return [(r[:4] / [*size, *size], f"{classes[int(r[5])]} {r[4]:.2f}", colour(r[5])) for r in rows[::-1]]
 
 
 def sheet(tiles: Sequence[Image.Image], columns: int) -> Image.Image:
@@ -91,6 +99,12 @@ def teaching_sheet(
     return sheet(tiles, 2)
 
 
+def fake_sheet(real: Tensor, fake: Tensor) -> Image.Image:
+    """Left, source images. Right, their fake views, which should look like the target and keep every object."""
+    titled = (zip(views, ("source", "its fake view"), strict=True) for views in zip(real[:4], fake, strict=False))
+    return sheet([annotate(to_image(view), [], title, 640) for pair in titled for view, title in pair], 2)
+
+
 def truth_marks(data: Dataset, i: int) -> list[Mark]:
     rows = data.rows(i)
     found = zip(data.boxes[rows] / np.tile(data.sizes[i], 2), data.labels[rows], data.ignore[rows], strict=True)
@@ -99,17 +113,27 @@ def truth_marks(data: Dataset, i: int) -> list[Mark]:
 
 def contact_sheet(data: Dataset, count: int = 12) -> Image.Image:
     """Images from all through the set, with their labels; ignore regions are grey."""
-    chosen = np.unique(np.linspace(0, len(data) - 1, count).astype(int))
+    chosen = data.spread(count)
     return sheet(
         [annotate(read_image(data.paths[i]), truth_marks(data, i), Path(data.paths[i]).name, 512) for i in chosen], 3
     )
 
 
-def worst_sheet(data: Dataset, detections: list[np.ndarray], errors: np.ndarray, count: int = 6) -> Image.Image:
-    """Left, the truth. Right, what was detected."""
+def worst_sheet(data: Dataset, seen: Outcomes, count: int = 6) -> Image.Image:
+    """Left, the truth, with misses in red. Right, what was detected, with false alarms in red."""
+    missed, false = ~data.ignore & ~np.isin(np.arange(len(data.boxes)), seen.found), seen.found < 0
+    misses, alarms = (np.bincount(x, minlength=len(data)) for x in (data.image[missed], seen.image[false]))
+
+    def marked(marks: list[Mark], wrong: np.ndarray) -> list[Mark]:
+        """Errors last, so that nothing is drawn over them."""
+        pairs = sorted(zip(marks, wrong.tolist(), strict=True), key=lambda pair: pair[1])
+        return [(box, text, "red" if bad else c if c == "grey" else "lime") for (box, text, c), bad in pairs]
+
     tiles = []
-    for i in np.argsort(-errors, kind="stable")[:count]:
-        image, rows = read_image(data.paths[i]), detections[i] / [*data.sizes[i], *data.sizes[i], 1, 1]
-        tiles.append(annotate(image, truth_marks(data, i), f"{Path(data.paths[i]).name}: truth", 640))
-        tiles.append(annotate(image, detection_marks(rows, data.classes), f"detected: {errors[i]} errors", 640))
+    for i in np.argsort(-misses - alarms, kind="stable")[:count]:
+        image, ours = read_image(data.paths[i]), seen.image == i
+        truth = marked(truth_marks(data, i), missed[data.rows(i)])
+        found = marked(detection_marks(seen.rows[ours], data.classes, data.sizes[i]), false[ours][::-1])
+        tiles.append(annotate(image, truth, f"{Path(data.paths[i]).name}: {misses[i]} missed", 640))
+        tiles.append(annotate(image, found, f"detected: {alarms[i]} false alarms", 640))
     return sheet(tiles, 2)

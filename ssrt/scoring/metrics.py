@@ -1,22 +1,18 @@
-"""Detections on a data set, and their COCO scores."""
+"""Average precision, by pycocotools. Detections are, for each image, rows of xyxy in its pixels, score and label."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from contextlib import redirect_stdout
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from tqdm import trange
 
-from rtdetr import RTDETR
-
-from ..data.cache import Pixels
 from ..data.records import Dataset
-from ..system.device import has_bfloat16
+
+ANY_SIZE = (0, 1e10)
+SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}  # COCO's, by area in original pixels
 
 
 class Scores(NamedTuple):
@@ -26,30 +22,9 @@ class Scores(NamedTuple):
     map: float
     ap50: dict[str, float]
     precision: dict[str, np.ndarray]  # at IoU 0.5, at recalls 0, 0.01, ..., 1
-    errors: np.ndarray  # (images,): misses plus false alarms, at IoU 0.5 and score 0.5
 
     def as_json(self) -> dict[str, Any]:
         return {"map50": self.map50, "map": self.map, "ap50": self.ap50}
-
-
-@torch.no_grad()
-def detect(model: RTDETR, pixels: Iterable[np.ndarray], fast: bool = False) -> Iterator[np.ndarray]:
-    """(H, W, 3) uint8 images -> for each, (Q, 6) rows of x1, y1, x2, y2 in 0..1, score and label.
-
-    `fast` uses bfloat16 where the hardware has it.
-    """
-    device, pixels = model.backbone.mean.device, iter(pixels)
-    while batch := list(islice(pixels, 16 if device.type == "cuda" else 4)):
-        images = torch.from_numpy(np.stack(batch)).to(device).permute(0, 3, 1, 2) / 255
-        with torch.autocast(device.type, torch.bfloat16, enabled=fast and has_bfloat16(device)):
-            boxes, scores, labels = model.detect(images)
-        yield from torch.cat([boxes, scores[..., None], labels[..., None]], -1).cpu().double().numpy()
-
-
-def detect_all(model: RTDETR, pixels: Pixels, data: Dataset, fast: bool = True) -> list[np.ndarray]:
-    """`detect` on a whole data set, with boxes in each image's original pixels."""
-    images = (pixels[i] for i in trange(len(data), desc="detecting", delay=2, leave=False, disable=None))
-    return [rows * [W, H, W, H, 1, 1] for rows, (W, H) in zip(detect(model, images, fast), data.sizes, strict=True)]
 
 
 def xywh(xyxy: Any) -> list[float]:
@@ -57,14 +32,14 @@ def xywh(xyxy: Any) -> list[float]:
     return [x1, y1, x2 - x1, y2 - y1]
 
 
-def as_coco(data: Dataset, boxes: Iterable[tuple[int, Any, float, dict[str, Any]]]) -> COCO:
-    """From (image, xyxy, label, other fields). Annotation ids start at 1: pycocotools takes 0 for "unmatched"."""
+def as_coco(data: Dataset, boxes: Iterable[tuple[int, list[float], float, dict[str, Any]]]) -> COCO:
+    """From (image, xywh, label, other fields). Annotation ids start at 1: pycocotools takes 0 for "unmatched"."""
     coco = COCO()
     coco.dataset = {
         "images": [{"id": i} for i in range(len(data))],
         "categories": [{"id": i} for i in range(len(data.classes))],
         "annotations": [
-            {"id": n, "image_id": int(i), "category_id": int(label), "bbox": xywh(box), "area": 1, **more}
+            {"id": n, "image_id": int(i), "category_id": int(label), "bbox": box, "area": box[2] * box[3], **more}
             for n, (i, box, label, more) in enumerate(boxes, 1)
         ],
     }
@@ -72,43 +47,52 @@ def as_coco(data: Dataset, boxes: Iterable[tuple[int, Any, float, dict[str, Any]
     return coco
 
 
-def score(detections: list[np.ndarray], data: Dataset) -> Scores:
-    """`detections`: for each image, rows of x1, y1, x2, y2 in original pixels, score and label."""
+def evaluate(
+    detections: list[np.ndarray], data: Dataset, only_iou_50: bool, areas: Iterable[Sequence[float]] = (ANY_SIZE,)
+) -> COCOeval:
     # A crowd excuses any detection inside it. A box whose area is out of range excuses one match, as VOC's difficult.
-    crowd = ({"iscrowd": int(c), "area": -1 if i else 1} for i, c in zip(data.ignore, data.crowd, strict=True))
+    crowd = ({"iscrowd": int(c)} | ({"area": -1} if i else {}) for i, c in zip(data.ignore, data.crowd, strict=True))
     # COCO counts an image's best 100 detections of a class, which is too few where there are more objects than that.
     fullest = np.bincount((data.image * len(data.classes) + data.labels)[~data.ignore], minlength=1).max()
-    cap = 100 if fullest <= 100 else max(100, *map(len, detections))
     with redirect_stdout(io.StringIO()):
-        truth = as_coco(data, zip(data.image, data.boxes, data.labels, crowd, strict=True))
-        found = as_coco(
-            data, ((i, r[:4], r[5], {"score": r[4]}) for i, rows in enumerate(detections) for r in rows.tolist())
-        )
-        result = COCOeval(truth, found, "bbox")
-        # We report no AP by size, and skipping it saves three quarters of the time.
-        result.params.areaRng, result.params.areaRngLbl, result.params.maxDets = [[0, 1e10]], ["all"], [cap]
+        truth = as_coco(data, zip(data.image, map(xywh, data.boxes), data.labels, crowd, strict=True))
+        found = ((i, xywh(r[:4]), r[5], {"score": r[4]}) for i, rows in enumerate(detections) for r in rows.tolist())
+        result = COCOeval(truth, as_coco(data, found), "bbox")
+        result.params.areaRng, result.params.maxDets = [*map(list, areas)], [100 if fullest <= 100 else 3 * fullest]
+        if only_iou_50:
+            result.params.iouThrs = np.array([0.5])
         result.evaluate()
         result.accumulate()
+    return result
 
-    errors = np.zeros(len(data), int)
-    for e in filter(None, result.evalImgs):  # one for each image and class
-        sure = (np.array(e["dtScores"]) >= 0.5) & ~e["dtIgnore"][0].astype(bool)
-        hits = (sure & (e["dtMatches"][0] > 0)).sum()
-        errors[e["image_id"]] += (sure.sum() - hits) + ((e["gtIgnore"] == 0).sum() - hits)
 
+def score(detections: list[np.ndarray], data: Dataset) -> Scores:
     present = data.counts > 0
-    precision = 100 * result.eval["precision"][:, :, present, 0, 0]  # (IoU thresholds, recalls, classes)
+    precision = evaluate(detections, data, only_iou_50=False).eval["precision"]
+    precision = 100 * precision[:, :, present, 0, 0]  # (IoU thresholds, recalls, classes)
     curves = dict(zip((name for name, p in zip(data.classes, present, strict=True) if p), precision[0].T, strict=True))
     ap50 = {name: float(curve.mean()) for name, curve in curves.items()}
-    return Scores(float(precision[0].mean()), float(precision.mean()), ap50, curves, errors)
+    return Scores(float(precision[0].mean()), float(precision.mean()), ap50, curves)
+
+
+def by_size(detections: list[np.ndarray], data: Dataset) -> dict[str, float]:
+    """mAP@0.5 for each size that some true box has."""
+    precision = evaluate(detections, data, True, SIZES.values()).eval["precision"]  # -1 where a class has none
+    parts = {name: precision[:, :, :, i] for i, name in enumerate(SIZES)}
+    return {name: float(100 * part[part >= 0].mean()) for name, part in parts.items() if (part >= 0).any()}
+
+
+def aligned(cells: list[list[str]]) -> str:
+    cells = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in cells]  # control codes
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join([r[0].ljust(widths[0]), *map(str.rjust, r[1:], widths[1:])]) for r in cells)
 
 
 def table(rows: dict[str, Scores]) -> str:
     """The papers' table: AP@0.5 of each class, then the means."""
     classes = list(dict.fromkeys(name for scores in rows.values() for name in scores.ap50))
-    cells = [["", *(repr(name)[1:-1] for name in classes), "mAP@0.5", "mAP@0.5:0.95"]]  # repr escapes control codes
+    cells = [["", *classes, "mAP@0.5", "mAP@0.5:0.95"]]
     for name, scores in rows.items():
         values = [*(scores.ap50.get(c) for c in classes), scores.map50, scores.map]
         cells.append([name, *("-" if value is None else f"{value:.1f}" for value in values)])
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([r[0].ljust(widths[0]), *map(str.rjust, r[1:], widths[1:])]) for r in cells)
+    return aligned(cells)

@@ -22,7 +22,7 @@ def curves(rows: list[dict[str, Any]], stream: BinaryIO) -> None:
         "losses": [key for key in keys if key.startswith("loss_")],
         "teacher on the target's val split (%)": [key for key in keys if key in ("map50", "map")],
         "pseudo-labels an image": [key for key in keys if key == "labels_per_image"],
-        "pseudo-label health": [key for key in keys if key in ("quality", "agreement", "dam_changed")],
+        "pseudo-label health": [key for key in keys if key in ("quality", "agreement", "dam_changed", "label_size")],
         "discriminators (0.5 is fooled)": [key for key in keys if key.startswith("accuracy_")],
     }
     drawn = {"step", "skipped", "loss", *(name for names in panels.values() for name in names)}

@@ -23,11 +23,12 @@ def tensors(tree: Any) -> list[Tensor]:
 
 def agree(ours: Any, theirs: Any, tolerance: float = 0.1) -> bool:
     """Some kernels add in no fixed order, so two runs of one function differ a little. A fault changes everything."""
-    pairs = [(a.float(), b.float()) for a, b in zip(tensors(ours), tensors(theirs), strict=True)]
+    both = zip(tensors(ours), tensors(theirs), strict=True)
+    pairs = [[x.float().nan_to_num(0, 0, 0) for x in pair] for pair in both]
     if not pairs:
         return True
     gap, size = torch.stack([torch.stack([(a - b).norm(), b.norm()]) for a, b in pairs]).norm(dim=0).cpu()
-    return bool(gap <= tolerance * size or not size.isfinite())
+    return bool(gap <= tolerance * size)
 
 
 class Recording:
@@ -111,10 +112,13 @@ class Captured:
             return [x.clone() for x in self.state], torch.cuda.get_rng_state()
 
         def restore(state: list[Tensor], random: Tensor) -> None:
-            torch._foreach_copy_(self.state, state)
+            for now, then in zip(self.state, state, strict=True):
+                now.copy_(then)
             torch.cuda.set_rng_state(random)
 
         before, result, after = snapshot(), self.function(*arguments), snapshot()
+        if not all(x.cpu().isfinite().all() for x in tensors(result[0])):
+            return result, None  # nothing can be checked against this call, so the next one tries again
         try:
             recording = Recording(self.function, arguments, self.pool)
             restore(*before)

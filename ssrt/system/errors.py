@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import torch
 
-EXTRAS = {"matplotlib", "yaml", "safetensors", "huggingface_hub", "onnx", "onnxscript", "onnxruntime"}
+EXTRAS = {"matplotlib", "yaml", "safetensors", "huggingface_hub", "onnx", "onnxscript", "onnxruntime", "tensorboard"}
 
 
 class Parser(argparse.ArgumentParser):
