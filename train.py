@@ -9,13 +9,11 @@ domain; boxes with their classes are "labels", and the source's are the "truth".
     L = L_SR + L_SF + λ · L_det(target, as ssrt/teacher.py teaches it) + α · |L_SR - L_SF|        (§3.6)
 """
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from rtdetr import RTDETR, Output, Targets
 from rtdetr.assign import assign, matching_cost
@@ -35,7 +33,7 @@ from ssrt.run.run import Run
 from ssrt.system.capture import Captured
 from ssrt.system.device import has_bfloat16
 from ssrt.system.errors import plain_errors
-from ssrt.system.processes import all_sum, processes
+from ssrt.system.processes import all_sum, distributed
 from ssrt.teacher import Teaching, Tutor
 from ssrt.views import disturb, like_source, make_views
 
@@ -153,9 +151,7 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
     """Gradients, update, moving average. Precision, speed and distribution are applied here, from outside."""
     cfg, device, parameters = model.cfg, model.student.backbone.mean.device, [*optimizer.parameters.values()]
     forward = torch.compile(model, fullgraph=True, dynamic=False) if cfg.compile else model
-    if processes() > 1:
-        heads = len([*model.parameters()]) > len([*model.student.parameters()])  # which may idle in the burn-in
-        forward = DistributedDataParallel(forward, broadcast_buffers=False, find_unused_parameters=heads)
+    forward = distributed(forward, some_idle=len([*model.parameters()]) > len([*model.student.parameters()]))
     # Only the networks' products run in bfloat16. Boxes, costs and losses stay in float32.
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device))
 
@@ -176,7 +172,7 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
         sound = optimizer.finish(gradients, stats["loss"], number)  # clip and AdamW, unless a value is not finite
 
         # 7. The teacher follows. Its memory is kept short enough to forget the burn-in.
-        memory = (cfg.steps - cfg.burn_in) / 8 if number >= cfg.burn_in else math.inf
+        memory = (cfg.steps - cfg.burn_in) / 8 if number >= cfg.burn_in else torch.inf
         model.ema.update(momentum(number, cfg.mu, memory))
         return stats | {"sound": sound.float()}, teaching
 
@@ -184,7 +180,6 @@ def make_step(model: SSRT, optimizer: Optimizer) -> Step:
 
 
 def main(argv: list[str] | None = None) -> Path:
-    """Trains, and returns the run's folder."""
     with plain_errors(), Run(argv) as run:
         model = SSRT(run.cfg, run.student, run.counts, run.images)
         optimizer = Optimizer(model, run.cfg)
@@ -194,11 +189,10 @@ def main(argv: list[str] | None = None) -> Path:
         for number, batch in run.batches():
             stats, teaching = step(batch, number)
             run.record(stats, teaching)  # logs, scores and saves, each when due
-    return run.out
+    return run.out  # the run's folder
 
 
-def command() -> None:
-    """ssrt-train, which would take a returned value for an error."""
+def command() -> None:  # ssrt-train, which would take a returned value for an error
     main()
 
 

@@ -3,10 +3,12 @@
 import atexit
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 PATIENCE = timedelta(hours=6)  # the others wait while the first process scores a large val split
 
@@ -32,3 +34,10 @@ def all_sum(x: Tensor) -> Tensor:
     if dist.is_initialized():
         dist.all_reduce(x := x.clone())
     return x
+
+
+def distributed(model: Any, some_idle: bool) -> Any:
+    """With gradients averaged over the processes. `some_idle`: if a head gets none in the burn-in."""
+    if processes() == 1:
+        return model
+    return DistributedDataParallel(model, broadcast_buffers=False, find_unused_parameters=some_idle)
