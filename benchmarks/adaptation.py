@@ -27,14 +27,14 @@ ROWS = {
     "mic": "--method mic",
     "aqt": "--method aqt",
     "mic-aqt": "--method mic-aqt",
-    "plus-no-teacher": "--method plus --no-self-train --no-cap",
+    "ssrt-hard": "--method ssrt --hard-labels --tau-q 0.3 --no-weak-strong",  # the paper's loss
     "plus-lam-0": "--method plus --lam 0",  # sees the target, but learns nothing from its labels
     "plus": "--method plus",
     "plus-teacher": "--method plus",  # with --teacher's labels
     "oracle": "--method source --dense --mal",  # after the burn-in, also on --oracle's data
 }
 # Whose burn-in a row shares, if not source's.
-BURN_INS = {row: "plus-no-teacher" for row in ROWS if row.startswith(("plus", "oracle"))}
+BURN_INS = {row: "plus" for row in ROWS if row.startswith(("plus", "oracle"))}
 BURN_INS["source-strong"] = "source-strong"
 # AQT's weights away from fog.
 AQT = "--aqt-weights 0.1 1e-5 1e-4 0.1 --aqt-gamma 2"

@@ -76,6 +76,13 @@ class MLP(nn.Module):
         return x
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, allowed: Tensor | None = None) -> Tensor:
+    if q.is_cpu and q.dtype == torch.bfloat16:
+        with torch.autocast("cpu", enabled=False):  # where the backward pass is up to 3 times as fast
+            return attend(q.float(), k.float(), v.float(), allowed).bfloat16()
+    return F.scaled_dot_product_attention(q, k, v, allowed)
+
+
 class SelfAttention(nn.Module):
     """DETR's self-attention: positions are added to queries and keys, not to values."""
 
@@ -92,9 +99,9 @@ class SelfAttention(nn.Module):
             for t in (self.q(placed), self.k(placed), self.v(x))
         )
         n = 0 if allowed is None else allowed.shape[2]
-        read = F.scaled_dot_product_attention(q[:, :, n:], k[:, :, n:], v[:, :, n:])
+        read = attend(q[:, :, n:], k[:, :, n:], v[:, :, n:])
         if n:
-            read = torch.cat([F.scaled_dot_product_attention(q[:, :, :n], k, v, allowed), read], 2)
+            read = torch.cat([attend(q[:, :, :n], k, v, allowed), read], 2)
         return self.out(read.transpose(1, 2).flatten(2))
 
 

@@ -1,6 +1,7 @@
 """A run's account of itself: the progress bar, metrics.jsonl, warnings and pictures."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -103,6 +104,7 @@ class Log:
             draw.save(draw.fake_sheet(source[:, :3], fake), self.out / "fake-views.jpg", atomic)
         hidden = None if self.out else True
         self.bar = tqdm(total=cfg.steps, initial=self.step, disable=hidden, unit="step", dynamic_ncols=True)
+        self.clock = time.perf_counter()
 
     def to_board(self, row: dict[str, Any]) -> None:
         for name, value in scalars(row):
@@ -127,6 +129,7 @@ class Log:
                     "None reached the weights. Try a lower --lr, and check --weights"
                 )
         row: dict[str, Any] = {"step": step, "skipped": int((~sound).sum())}
+        row["seconds"], self.clock = time.perf_counter() - self.clock, time.perf_counter()
         if sound.any():
             names = [name for name in window[-1] if name != "sound"]
             mean = {
