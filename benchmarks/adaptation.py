@@ -2,6 +2,7 @@
 
     python benchmarks/adaptation.py --preset foggy
     python benchmarks/adaptation.py --src DATA --tgt DATA --rows source ssrt --out runs/grid --model tiny --steps 5000
+    python benchmarks/adaptation.py --report runs/art runs/cells --out runs     # finished grids, side by side
 
 Flags that it does not know go to train.py. All rows take the same number of steps, and the final teacher
 is scored. Rows share a burn-in, trained with seed 0, wherever theirs is identical; seeds differ from there on.
@@ -9,13 +10,15 @@ is scored. Rows share a burn-in, trained with seed 0, wherever theirs is identic
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+from benchmarks import table
+
 ROWS = {
     "source": "--method source",
     "source-strong": "--method source --strong",
@@ -53,8 +56,8 @@ def python(script: str, *arguments: object) -> None:
         sys.exit(f"{script} stopped; run this command again to continue")
 
 
-def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
-    base = BURN_INS.get(row, "source")
+def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> None:
+    base = "source" if args.one_burn_in else BURN_INS.get(row, "source")
     out, burn_in = args.out / f"{row}-{seed}", args.out / f"{base}-0/burn-in.pt"
     flags = ["--src", args.src, "--tgt", args.tgt, "--data-root", args.data_root, "--fog", args.fog, *flags]
     more = []
@@ -72,21 +75,20 @@ def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> 
     if not (scores := out / f"{args.split}.json").exists():
         data = ["--data", args.tgt, "--data-root", args.data_root, "--fog", args.fog, "--split", args.split]
         python("eval.py", out / "last.pt", *data, "--json", scores)
-    return json.loads(scores.read_text())
 
 
-def plot(results: dict[str, list[dict[str, Any]]], file: Path, title: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((6.5, 1.2 + 0.35 * len(results)), layout="constrained")
-    axes = figure.add_subplot(xlabel="mAP@0.5 (a dot for each seed)", title=title)
-    for i, runs in enumerate(results.values()):
-        values = [run["map50"] for run in runs]
-        bar = axes.barh(-i, statistics.mean(values), color="lightsteelblue")
-        axes.bar_label(bar, fmt="%.1f", label_type="center")  # clear of the dots
-        axes.plot(values, [-i] * len(values), "k.")
-    axes.set_yticks(range(0, -len(results), -1), list(results))
-    figure.savefig(file, dpi=100)
+def train_grid(
+    args: argparse.Namespace, flags: list[str], published: list[str], parser: argparse.ArgumentParser
+) -> None:
+    usual = ["source", *published] if published else ["source", "source-strong", "ssrt", "plus"]
+    rows = dict.fromkeys(args.rows or usual)
+    if not (args.src and args.tgt and args.out):
+        parser.error("give --preset, or --src, --tgt and --out")
+    if ("oracle" in rows and not args.oracle) or ("plus-teacher" in rows and not args.teacher):
+        parser.error("the oracle row needs --oracle, and plus-teacher needs --teacher")
+    for seed in args.seeds:
+        for row in rows:
+            run_row(row, seed, args, flags)
 
 
 def main() -> None:
@@ -94,12 +96,14 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("--preset", choices=PRESETS)
+    parser.add_argument("--report", nargs="+", type=Path, help="train nothing, and put these grids in one table")
     parser.add_argument("--src")
     parser.add_argument("--tgt")
     parser.add_argument("--oracle", help="the target's training images with their labels, for the oracle row")
     parser.add_argument("--teacher", help="a labeller's checkpoint, for the plus-teacher row")
     parser.add_argument("--rows", nargs="+", choices=ROWS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--one-burn-in", action="store_true", help="every row starts from source's, to save time")
     parser.add_argument("--split", default="val", help="the target's split to report")
     parser.add_argument("--data-root", default="data")
     parser.add_argument("--fog", default="0.02")
@@ -109,24 +113,20 @@ def main() -> None:
     if args.preset:
         args.src, args.tgt, preset_flags, published = PRESETS[args.preset]
         args.out, flags = args.out or Path("runs", args.preset), [*preset_flags.split(), *flags]
-    rows = args.rows or dict.fromkeys(
-        ["source", *published] if published else ["source", "source-strong", "ssrt", "plus"]
+    if not args.report:
+        train_grid(args, flags, [*published], parser)
+    try:
+        grids = {folder.name: table.read(folder, [*ROWS], args.split) for folder in args.report or [args.out]}
+    except FileNotFoundError as error:
+        parser.error(str(error))
+    print(f"\n{table.markdown(grids, [*ROWS], published)}\n")
+    print(
+        f"{args.split} mAP@0.5 ± standard deviation (seeds); gain over the better baseline; minutes after the burn-in"
     )
-    if not (args.src and args.tgt and args.out):
-        parser.error("give --preset, or --src, --tgt and --out")
-    if ("oracle" in rows and not args.oracle) or ("plus-teacher" in rows and not args.teacher):
-        parser.error("the oracle row needs --oracle, and plus-teacher needs --teacher")
-
-    results = {row: [run_row(row, seed, args, flags) for seed in args.seeds] for row in rows}
-    print("\n| Method | mAP@0.5 | mAP@0.5:0.95 | mAP@0.5 of each seed |" + " Published mAP@0.5 |" * bool(published))
-    print("|---" * (4 + bool(published)) + "|")
-    for row, runs in results.items():
-        means = [f"{statistics.mean(run[key] for run in runs):.1f}" for key in ("map50", "map")]
-        cells = [row, *means, ", ".join(f"{run['map50']:.1f}" for run in runs)]
-        print("| " + " | ".join(cells + [str(published.get(row, ""))] * bool(published)) + " |")
     if published:
-        print("\nPublished figures are the papers': RT-DETR-L from COCO, but Deformable DETR for aqt and mic-aqt.")
-    plot(results, args.out / f"{args.split}.png", f"target {args.split}")
+        print("Published figures are the papers': RT-DETR-L from COCO, but Deformable DETR for aqt and mic-aqt.")
+    if args.out:
+        table.plot(grids, [*ROWS], args.out / f"{args.split}.png")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import torch
 from conftest import ROOT
 from helpers import hub_model
 
+from benchmarks import table
 from ssrt.cap import CAP, View
 from ssrt.matcher import domain_aware_cost
 from ssrt.mic import confident_labels
@@ -121,4 +122,19 @@ def test_the_grid_shares_its_burn_in_and_prints_the_table(pair, tmp_path):
     command = [sys.executable, ROOT / "benchmarks/adaptation.py", "--src", pair[0], "--tgt", pair[1], "--out", tmp_path]
     command += ["--rows", "mic", "--model", "nano", "--size", "64", "--steps", "3", "--burn-in", "2"]
     shown = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert "steps 0 to 3" in shown and "mic on" in shown and "steps 2 to 3" in shown and "\n| mic | " in shown
+    assert "steps 0 to 3" in shown and "mic on" in shown and "steps 2 to 3" in shown and "\n| `mic` | " in shown
+
+
+def test_the_table_gives_gains_over_the_better_baseline(tmp_path):
+    for run, score in {"source-0": 10, "source-strong-0": 12, "ssrt-0": 14, "ssrt-1": 16, "ssrt-hard-0": 9}.items():
+        (tmp_path / run).mkdir()
+        (tmp_path / run / "test.json").write_text(f'{{"map50": {score}}}')
+        (tmp_path / run / "metrics.jsonl").write_text('{"step": 1, "seconds": 60}\n{"step": 2, "seconds": 180}\n')
+        (tmp_path / run / "config.json").write_text('{"burn_in": 1}')
+    rows = ["source", "source-strong", "mic", "ssrt", "ssrt-hard"]
+    assert table.markdown({"a": table.read(tmp_path, rows, "test")}, rows, {"ssrt": 54.3}).splitlines()[2:] == [
+        "| `source` | 10.0 |  | 3 |  |",
+        "| `source-strong` | 12.0 |  | 3 |  |",
+        "| `ssrt` | 15.0 ± 1.4 (2) | +3.0 | 3 | 54.3 |",
+        "| `ssrt-hard` | 9.0 | -3.0 | 3 |  |",
+    ]

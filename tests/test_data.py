@@ -272,7 +272,7 @@ def test_bad_images_stop_a_run_before_it_starts(tmp_path, monkeypatch):
     assert not (tmp_path / "run").exists()
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     with pytest.raises(ValueError, match="96x64 is over the limit"):
-        read(root, "val")
+        read(write_coco(tmp_path / "unread"), "val")
 
 
 def test_loader(pair, tmp_path):

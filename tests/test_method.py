@@ -253,7 +253,7 @@ def test_the_teacher_labels_the_plain_target_and_dam_compares_the_students_view(
 
 
 def test_an_image_whose_labels_left_the_frame_is_not_background(monkeypatch):
-    monkeypatch.setattr(augment, "draw_geometry", lambda images: (torch.ones(2, 2), torch.full((2, 2), 9.0)))
+    monkeypatch.setattr(augment, "draw_geometry", lambda images, zoom: (torch.ones(2, 2), torch.full((2, 2), 9.0)))
     _, stats, teaching = learner("plus", hard_labels=True)[0](random_batch(), T(0.0))
     assert (teaching.pseudo.quality > 0).all() and stats["loss_target"] == 0
 

@@ -172,7 +172,9 @@ def test_a_timid_labeller_at_its_own_size_labels_by_name(pair):
 
 
 def test_a_fixed_labeller_runs_once_and_the_step_has_no_teacher_pass(pair, tmp_path, monkeypatch, capsys):
-    (file := tmp_path / "labeller.safetensors").write_bytes(to_safetensors(RTDETR("nano", ["Red", "bus"], (32, 32))))
+    model = RTDETR("nano", ["Red", "bus"], (32, 32))
+    model.decoder.class_heads[-1].bias.data[0] += 5  # so that it takes things for red
+    (file := tmp_path / "labeller.safetensors").write_bytes(to_safetensors(model))
     monkeypatch.setattr(train.Tutor, "label", None)
     more = ["--method", "plus", "--teacher", file]
     train.main(flags(*pair, tmp_path / "first", *more))

@@ -30,7 +30,10 @@ LONG = ("--steps", 13, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--a
 
 
 def rows(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    """Without their times, which no two runs share."""
+    logged = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert all(row.pop("seconds") > 0 for row in logged)
+    return logged
 
 
 @pytest.mark.charts
@@ -218,7 +221,8 @@ def test_a_non_finite_step_changes_nothing(where):
     torch.testing.assert_close(model.ema.ours, expected)
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     hook.remove()
-    assert step(random_batch(), 41)[0]["sound"] and not state()[5].equal(before[5])
+    kernel = next(stem.parameters()).clone()
+    assert step(random_batch(), 41)[0]["sound"] and not next(stem.parameters()).equal(kernel)
 
 
 def test_repeated_non_finite_steps_stop_the_run(pair, tmp_path):

@@ -6,6 +6,7 @@ import runpy
 import subprocess
 import sys
 from functools import partial
+from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -217,7 +218,8 @@ def test_the_hub_stands_in_for_the_authors_download(tmp_path, monkeypatch):
             folder, _, name = self.path.rpartition("/")
             self.body = served.get(name) if folder.startswith("/PekingU/rtdetr_v2_r50vd/resolve/") else None
             self.send_response(200 if self.body else 404)
-            for header in {"X-Repo-Commit": "0" * 40, "ETag": name, "Content-Length": len(self.body or b"")}.items():
+            tag = sha1(name.encode()).hexdigest()
+            for header in {"X-Repo-Commit": "0" * 40, "ETag": tag, "Content-Length": len(self.body or b"")}.items():
                 self.send_header(*header)
             self.end_headers()
 

@@ -28,13 +28,14 @@ def duration(seconds: float) -> str:
 
 
 def pace(step: Callable[[Batch, int], Any], batch: Batch, number: int) -> float:
-    """Seconds a step. A GPU's first steps tune, compile and record; a CPU's first is only a little slower."""
-    device = batch.source.device
-    for _ in range(4 if device.type == "cuda" else 2):
+    """Seconds a step. The first ones claim memory, and on a GPU they also tune, compile and record."""
+    times = []
+    for _ in range(4):
         began = time.perf_counter()
         step(batch, number)
-        torch.get_device_module(device).synchronize()
-    return time.perf_counter() - began
+        torch.get_device_module(batch.source.device).synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times)
 
 
 def rehearse(
@@ -64,9 +65,9 @@ def rehearse(
     pixels = sum(len(view) for views in loader.paths for view in views) * 3 * math.prod(cfg.shape)
     files = 2 + (start < cfg.burn_in < cfg.steps)  # last.pt, its successor while that is written, and burn-in.pt
     lines.append(f"  disk: {files * size / 1e9:.1f} GB in {cfg.out}, and {pixels / 1e9:.1f} GB in {cache_folder()}")
-    if Path(cfg.out).exists() and (free := shutil.disk_usage(cfg.out).free) < size * (
-        files - Path(cfg.out, "last.pt").exists()
-    ):
+    out = Path(cfg.out).resolve()
+    free = shutil.disk_usage(next(folder for folder in (out, *out.parents) if folder.exists())).free
+    if free < size * (files - (out / "last.pt").exists()):
         raise OSError(f"checkpoints need {files * size / 1e9:.1f} GB, but {cfg.out} has {free / 1e9:.1f} GB free")
     if not gpu and total > 86400:
         lines.append(

@@ -123,7 +123,8 @@ class Log:
         for held in sound.tolist():
             self.failures = 0 if held else self.failures + 1
             if self.failures >= PATIENCE:
-                broken = [name for name, x in window[-1].items() if not x.isfinite().all()] or ["the gradient"]
+                losses = {name: x for name, x in window[-1].items() if name.startswith("loss_")}
+                broken = [name for name, x in losses.items() if not x.isfinite()] or ["the gradient"]
                 raise FloatingPointError(
                     f"{PATIENCE} steps in a row before step {step} were not finite ({', '.join(broken)}). "
                     "None reached the weights. Try a lower --lr, and check --weights"

@@ -54,7 +54,7 @@ class Run(ExitStack):
         say(data.account(cfg, SPECS[cfg.model].queries))
         source, draws = data.training_source(cfg.tile)
         self.counts, self.images = torch.from_numpy(source.counts), len(source)
-        cfg = settings.schedule(cfg, len(source))
+        self.settled = cfg = settings.schedule(cfg, len(source))  # as config.json keeps it
         self.cfg = settings.suit(cfg, device, self.step)
 
         pseudo, self.labeller = None, ""
@@ -77,11 +77,8 @@ class Run(ExitStack):
         if self.saved and self.saved["own"]:
             start.check_same_data(self.saved, self.digests)
 
-        if self.leader:
-            self.enter_context(folder.claim(cfg))
         say(f"{cfg.method} on {device}: steps {self.step:,} to {cfg.steps:,}, into {self.out}")
-        history = Path(self.saved["file"]).parent if self.saved else self.out  # a branch keeps its burn-in's rows
-        self.log = self.enter_context(Log(self.out if self.leader else None, self.cfg, source, self.step, history))
+        self.history = Path(self.saved["file"]).parent if self.saved else self.out  # a branch keeps its burn-in's rows
 
     @cached_property
     def digests(self) -> dict[str, str]:
@@ -125,6 +122,10 @@ class Run(ExitStack):
 
     def batches(self) -> Iterator[tuple[int, Batch]]:
         self.decode()
+        if self.leader:
+            self.enter_context(folder.claim(self.settled))
+        out, source = self.out if self.leader else None, self.loader.source.data
+        self.log = self.enter_context(Log(out, self.cfg, source, self.step, self.history))
         self.log.begin(self.loader)
         self.catch_signals()
         for batch in self.loader.batches(self.step, self.cfg.steps):

@@ -25,7 +25,7 @@ def curves(rows: list[dict[str, Any]], stream: BinaryIO) -> None:
         "pseudo-label health": [key for key in keys if key in ("quality", "agreement", "dam_changed", "label_size")],
         "discriminators (0.5 is fooled)": [key for key in keys if key.startswith("accuracy_")],
     }
-    drawn = {"step", "skipped", "loss", *(name for names in panels.values() for name in names)}
+    drawn = {"step", "skipped", "seconds", "loss", *(name for names in panels.values() for name in names)}
     panels["other statistics"] = [
         key for key in keys if key not in drawn and any(isinstance(row.get(key), float) for row in rows)
     ]
