@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -125,7 +126,8 @@ def epoch(folder: Path, model: str, size: str, weights: Path, host: bool) -> Non
         learner = SSRT(run.cfg, run.student, run.counts, run.images)
         optimizer = Optimizer(learner, run.cfg)
         run.restore(learner, learner.ema.teacher, optimizer)
-        step, (_, first) = make_step(learner, optimizer), next(run.batches())
+        step, batches = make_step(learner, optimizer), run.batches()
+        _, first = next(batches)
 
         def bare(steps: int) -> float:
             began = time.perf_counter()
@@ -135,7 +137,7 @@ def epoch(folder: Path, model: str, size: str, weights: Path, host: bool) -> Non
         bare(3)  # warms up
         before, began = bare(100 if gpu else 2), time.perf_counter()
         marks = []
-        for number, batch in run.batches():  # train.py's loop, with its logs, checkpoints and pictures
+        for number, batch in chain([(0, first)], batches):  # train.py's loop, with its logs, checkpoints and pictures
             marks.append([time.perf_counter(), host and launches()])
             run.record(*step(batch, number))
         whole, alone = (time.perf_counter() - began) / run.cfg.steps, (before + bare(100 if gpu else 2)) / 2

@@ -16,7 +16,7 @@ def matching_cost(logits: Tensor, boxes: Tensor, targets: Targets) -> Tensor:
     # What the focal loss would gain or lose if the query turned from a negative into a positive.
     focal = 0.25 * (1 - z.sigmoid()) ** 2 * F.softplus(-z) - 0.75 * z.sigmoid() ** 2 * F.softplus(z)
     predicted, true = boxes[:, :, :, None], targets.boxes[:, None]
-    l1 = sum((predicted[..., i] - true[..., i]).abs() for i in range(4))  # never (L, B, Q, M, 4)
+    l1 = sum((predicted[..., i] - true[..., i].contiguous()).abs() for i in range(4))  # never (L, B, Q, M, 4)
     return 2 * focal + 5 * l1 + 2 * (1 - iou_giou(predicted, true)[1])
 
 

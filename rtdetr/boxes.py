@@ -32,13 +32,25 @@ def area(size: Tensor) -> Tensor:
     return size[..., 0] * size[..., 1]  # not prod(), whose backward pass reads values on the host
 
 
+def edges(cxcywh: Tensor) -> Tensor:
+    """(..., 4) -> (4, ...): x1, y1, x2, y2, each in one piece of memory, where a CPU's vector units can reach it."""
+    return to_xyxy(cxcywh).movedim(-1, 0).contiguous()
+
+
+def intersection(a: Tensor, b: Tensor) -> Tensor:
+    """`edges` of two sets of boxes -> the area (...) that they share."""
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = a, b
+    return (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
+
+
 def iou_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """(..., 4), (..., 4) -> IoU (...) and generalised IoU (...)."""
-    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = to_xyxy(a).unbind(-1), to_xyxy(b).unbind(-1)
-    overlap = (ax2.minimum(bx2) - ax1.maximum(bx1)).clamp(min=0) * (ay2.minimum(by2) - ay1.maximum(by1)).clamp(min=0)
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = both = edges(a), edges(b)
+    overlap = intersection(*both)
     hull = ((ax2.maximum(bx2) - ax1.minimum(bx1)) * (ay2.maximum(by2) - ay1.minimum(by1))).clamp(min=1e-9)
     union = (area(a[..., 2:]) + area(b[..., 2:]) - overlap).clamp(min=1e-9)
-    return overlap / union, overlap / union - (hull - union) / hull
+    iou = overlap / union
+    return iou, iou - (hull - union) / hull
 
 
 def repeats(boxes: Tensor, iou: float = 0.7) -> Tensor:

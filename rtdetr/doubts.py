@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .boxes import Targets, area, iou_giou
+from .boxes import Targets, area, edges, intersection, iou_giou
 
 
 class Doubts(NamedTuple):
@@ -35,8 +35,8 @@ def allowance(boxes: Tensor, doubts: Doubts, classes: int) -> Tensor:
     As in COCO's scoring, a box is on an object from IoU ½, and in a crowd if half of it lies inside.
     """
     ours, theirs = boxes[:, :, :, None], doubts.boxes[:, None]
-    iou, _ = iou_giou(ours, theirs)  # (L, B, Q, n)
-    shared = iou / (1 + iou) * (area(ours[..., 2:]) + area(theirs[..., 2:]))  # the intersection's area
-    on = torch.where(doubts.crowd[:, None], shared >= area(ours[..., 2:]) / 2, iou >= 0.5)
+    shared, our_area = intersection(edges(ours), edges(theirs)), area(ours[..., 2:])  # (L, B, Q, n), (L, B, Q, 1)
+    # An IoU of ½ is a third of the two areas together.
+    on = shared >= torch.where(doubts.crowd[:, None], our_area / 2, our_area / 3 + area(theirs[..., 2:]) / 3)
     labels = doubts.labels[:, None].expand_as(on)
     return boxes.new_zeros(*boxes.shape[:-1], classes).scatter_reduce(-1, labels, on * doubts.scores[:, None], "amax")
