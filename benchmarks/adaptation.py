@@ -31,6 +31,7 @@ ROWS = {
     "aqt": "--method aqt",
     "mic-aqt": "--method mic-aqt",
     "ssrt-hard": "--method ssrt --hard-labels --tau-q 0.3 --no-weak-strong",  # the paper's loss
+    "plus-no-teacher": "--method plus --no-self-train --no-cap",
     "plus-lam-0": "--method plus --lam 0",  # sees the target, but learns nothing from its labels
     "plus": "--method plus",
     "plus-teacher": "--method plus",  # with --teacher's labels
@@ -47,6 +48,7 @@ PRESETS: dict[str, tuple[str, str, str, dict[str, float]]] = {
     "ablation": ("cityscapes", "foggy", "", {"source": 51.0, "dam": 52.3, "cap": 54.0, "ssrt": 54.3}),
     "kitti": ("kitti", "cityscapes", AQT, {"source": 48.0, "ssrt": 67.3}),
     "sim10k": ("sim10k", "cityscapes", AQT, {"source": 49.9, "ssrt": 64.9}),
+    "mic-aqt": ("cityscapes", "foggy", "", {"source": 27.9, "aqt": 43.0, "mic-aqt": 44.4}),
     "bdd100k": ("cityscapes", "bdd100k", AQT, {"aqt": 22.9, "mic-aqt": 27.0}),
 }
 
@@ -124,7 +126,7 @@ def main() -> None:
         f"{args.split} mAP@0.5 ± standard deviation (seeds); gain over the better baseline; minutes after the burn-in"
     )
     if published:
-        print("Published figures are the papers': RT-DETR-L from COCO, but Deformable DETR for aqt and mic-aqt.")
+        print("Published figures are the papers': SSRT-DETR's with RT-DETR-L from COCO, MIC-AQT's with Deformable DETR.")
     if args.out:
         table.plot(grids, [*ROWS], args.out / f"{args.split}.png")
 
