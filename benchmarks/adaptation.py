@@ -126,7 +126,9 @@ def main() -> None:
         f"{args.split} mAP@0.5 ± standard deviation (seeds); gain over the better baseline; minutes after the burn-in"
     )
     if published:
-        print("Published figures are the papers': SSRT-DETR's with RT-DETR-L from COCO, MIC-AQT's with Deformable DETR.")
+        print(
+            "Published figures are the papers': SSRT-DETR's with RT-DETR-L from COCO, MIC-AQT's with Deformable DETR."
+        )
     if args.out:
         table.plot(grids, [*ROWS], args.out / f"{args.split}.png")
 
