@@ -1,7 +1,9 @@
 """What a user has to decide, and what helps: the threshold, the better checkpoint, and more labelled sets."""
 
+import io
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from rtdetr import RTDETR
 from ssrt import export, predict
 from ssrt.data import catalog, index
 from ssrt.run.run import Run
-from ssrt.scoring import draw, inference
+from ssrt.scoring import draw, inference, plots
 
 
 def run(module, *arguments):
@@ -155,3 +157,11 @@ def test_a_caption_does_not_hide_a_small_object():
             draw.annotate(image, [((0.4, 0.4, 0.4 + side, 0.4 + side), text, "red")]) for text in ("car", "")
         )
         assert (with_text != without) == captioned
+
+
+@pytest.mark.charts
+def test_a_class_name_is_drawn_as_text_even_if_it_looks_like_a_broken_formula(tmp_path):
+    name = r"$\frac$"
+    plots.curves([{"step": 1, "funnel": {"kept": {name: 1.0}}}], stream := io.BytesIO())
+    plots.precision_recall({name: Mock(precision={name: np.ones(101)}, ap50={name: 1.0})}, tmp_path / "a.png")
+    assert Image.open(stream).width and Image.open(tmp_path / "a.png").width
