@@ -3,7 +3,8 @@
 #
 #   benchmarks/gpu.sh OUT [WHEELS]
 #
-# WHEELS is a folder of wheels for whatever this machine lacks; docs/speed.md says how to fill it.
+# WHEELS is a folder of wheels for whatever an offline machine lacks, filled beforehand for its Python, as in
+#   pip download --no-deps --only-binary=:all: --python-version 3.12 -d wheels pycocotools ultralytics==8.4.190
 # A part that outlasts what is left of ten minutes is stopped.
 set -uo pipefail
 out=$(realpath -m "${1:?usage: gpu.sh OUT [WHEELS]}")
