@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections import Counter
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -69,7 +68,6 @@ class Log:
         self.window: list[dict[str, Tensor]] = []
         self.rows: list[dict[str, Any]] = []
         self.failures = 0
-        self.warned: Counter[str] = Counter()
         if out:  # rows after the checkpoint will be written again, and a kill may have torn the last one
             log = history / "metrics.jsonl"
             whole = log.read_text().split("\n")[:-1] if log.exists() and (history / "config.json").exists() else []
@@ -174,30 +172,15 @@ class Log:
         return row
 
     def warn(self, step: int) -> None:
-        """What can be told without target labels. Each warning is repeated ever more rarely."""
-        rows = [row for row in self.rows if "labels_per_image" in row]
-        if not rows or rows[-1]["step"] != step:
+        """Of a target branch that has had no label yet; ever more rarely."""
+        cfg, counts = self.cfg, [row["labels_per_image"] for row in self.rows if "labels_per_image" in row]
+        if "funnel" not in self.rows[-1] or any(counts) or not (len(counts).bit_count() == 1 or step == cfg.steps):
             return
-        counts = [row["labels_per_image"] for row in rows]
-        first, last = sum(counts[:3]) / len(counts[:3]), sum(counts[-3:]) / len(counts[-3:])
-        if not any(counts):
-            stage = next(name for name, count in rows[-1]["funnel"].items() if not any(count.values()))
-            flag = {"confident": "--tau-cls", "paired": "--tau-box", "good": "--tau-q"}.get(stage, "--threshold")
-            flag = "--tau-cls" if self.cfg.quota and stage != "paired" else flag
-            kind, text = (
-                "empty",
-                f"the target branch is empty: no pseudo-label since the burn-in. Lengthen --burn-in or lower {flag}",
-            )
-        elif len(counts) >= 6 and not first / 5 <= last <= 5 * max(first, 2):
-            kind, text = (
-                "collapse",
-                f"the teacher may have collapsed: {first:.1f} labels an image have become {last:.1f}",
-            )
-        else:
-            return
-        self.warned[kind] += 1
-        if self.warned[kind].bit_count() == 1 or step == self.cfg.steps:
-            say(f"warning: {text}")
+        stage = next(name for name, count in self.rows[-1]["funnel"].items() if not any(count.values()))
+        flag = {"confident": "--tau-cls", "paired": "--tau-box", "good": "--tau-q"}.get(stage, "--threshold")
+        flag = "--tau-cls" if cfg.quota and stage != "paired" else flag
+        advice = "Choose another --teacher" if cfg.teacher else f"Lengthen --burn-in or lower {flag}"
+        say(f"warning: the target branch is empty: no pseudo-label since the burn-in. {advice}")
 
     def draw(self, teaching: Teaching | None) -> None:
         if self.out and teaching:
