@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 # Python compiles a module when it is first imported, which is quicker than pip's compiling of every one.

@@ -16,12 +16,9 @@ would keep a short run's teacher at its random start, so μ ramps up: see `momen
 """
 
 from copy import deepcopy
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def momentum(step: int, mu: float = 0.9996, memory: float = float("inf")) -> float:
@@ -29,7 +26,7 @@ def momentum(step: int, mu: float = 0.9996, memory: float = float("inf")) -> flo
     return min(mu, 1 - 1 / max(1, min(step / 10, memory)))
 
 
-class EMA(Generic[Model]):
+class EMA[Model: nn.Module]:
     """Make it once the student is on its device and in its precision: it keeps the student's present tensors."""
 
     def __init__(self, student: Model) -> None:

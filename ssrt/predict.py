@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import torch
@@ -29,7 +29,6 @@ from .system.errors import Parser, plain_errors
 from .system.files import atomic, write_json
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray
-Tag = TypeVar("Tag")
 
 
 class Detection(NamedTuple):
@@ -49,7 +48,7 @@ def as_image(picture: Picture) -> Image.Image:
     return to_rgb(picture) if isinstance(picture, Image.Image) else read_image(os.fspath(picture))
 
 
-def detect_each(
+def detect_each[Tag](
     model: RTDETR, images: Iterable[tuple[Tag, Image.Image, list[np.ndarray]]], threshold: float
 ) -> Iterator[tuple[Tag, Image.Image, np.ndarray]]:
     """Images with their `inputs` -> with their detections. Only a batch of full images is in memory at a time."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -22,9 +22,6 @@ UNREAD = tuple(
 VIDEOS = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".wmv", ".flv", ".mpg", ".mpeg", ".mts", ".3gp")
 SIGNATURE = "drawn by ssrt-detr"  # in the comment of every picture that we write
 MAX_PIXELS = 80_000_000
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class Frame(NamedTuple):
@@ -120,7 +117,9 @@ def to_pixels(image: Image.Image, size: tuple[int, int], window: list[int] | Non
     return np.array(image.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
-def in_parallel(function: Callable[[Item], Result], items: Sequence[Item], title: str) -> Iterator[Result]:
+def in_parallel[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], title: str
+) -> Iterator[Result]:
     """Map in order, on threads (Pillow releases the GIL), never far ahead of the consumer."""
     threads = min(16, os.cpu_count() or 1)
     pending: deque[Future[Result]] = deque()

@@ -130,7 +130,7 @@ def worst_sheet(data: Dataset, seen: Outcomes, count: int = 6) -> Image.Image:
         return [(box, text, "red" if bad else c if c == "grey" else "lime") for (box, text, c), bad in pairs]
 
     tiles = []
-    for i in np.argsort(-misses - alarms, kind="stable")[:count]:
+    for i in np.argsort(-misses - alarms, kind="stable")[:count].tolist():
         image, ours = read_image(data.paths[i]), seen.image == i
         truth = marked(truth_marks(data, i), missed[data.rows(i)])
         found = marked(detection_marks(seen.rows[ours], data.classes, data.sizes[i]), false[ours][::-1])
