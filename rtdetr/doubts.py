@@ -21,7 +21,7 @@ class Doubts(NamedTuple):
     scores: Tensor  # (B, n): 1 for an ignore region; for a detection, its score
     crowd: Tensor  # (B, n) bool: a region that holds objects, rather than one object
 
-    def apart_from(self, targets: Targets) -> "Doubts":
+    def apart_from(self, targets: Targets) -> Doubts:
         """Without those on an object that has a label: there, a second query is a duplicate."""
         iou, _ = iou_giou(self.boxes[:, :, None], targets.boxes[:, None])  # (B, n, M)
         labelled = ((iou >= 0.5) & targets.mask[:, None]).any(-1) & ~self.crowd

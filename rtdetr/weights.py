@@ -73,7 +73,7 @@ class Weights:
             contents.update(self.state[key].flatten().view(torch.uint8).numpy().data)
         return contents.hexdigest()[:20]
 
-    def normalised(self, mean: Any = (0, 0, 0), std: Any = (1, 1, 1)) -> "Weights":
+    def normalised(self, mean: Any = (0, 0, 0), std: Any = (1, 1, 1)) -> Weights:
         self.state |= {"backbone.mean": torch.tensor(mean).float(), "backbone.std": torch.tensor(std).float()}
         return self
 

@@ -20,7 +20,7 @@ class Branch(NamedTuple):
     weight: Tensor  # (B,): of each image's detection loss
     box_weight: Tensor  # (B,): of its box loss and its denoising, within that
 
-    def take(self, rows: slice) -> "Branch":
+    def take(self, rows: slice) -> Branch:
         return tree_map(lambda x: x[rows], self)
 
 

@@ -57,7 +57,7 @@ class Listing:
     fault: str = ""  # why its labels cannot be trusted; its images alone still serve
 
     @classmethod
-    def plain(cls, images: list[Path]) -> "Listing":
+    def plain(cls, images: list[Path]) -> Listing:
         return cls([*map(Entry, images)], guessed=True)
 
 
@@ -139,7 +139,7 @@ class Dataset:
         """The numbers of at most `count` images, from all through the set."""
         return np.unique(np.linspace(0, len(self) - 1, count).astype(int))
 
-    def subset(self, images: np.ndarray) -> "Dataset":
+    def subset(self, images: np.ndarray) -> Dataset:
         """These images, in this order. One may come several times."""
         spans = [np.arange(rows.start, rows.stop) for rows in map(self.rows, images)]
         return replace(
@@ -151,10 +151,10 @@ class Dataset:
             image=np.repeat(np.arange(len(images)), [len(span) for span in spans]),
         )
 
-    def with_boxes(self, which: np.ndarray) -> "Dataset":
+    def with_boxes(self, which: np.ndarray) -> Dataset:
         return replace(self, **{name: getattr(self, name)[which] for name in BOX_FIELDS})
 
-    def select(self, groups: dict[str, list[str]]) -> "Dataset":
+    def select(self, groups: dict[str, list[str]]) -> Dataset:
         """With these classes, in this order, matched by name. See `parse_classes`."""
         mapping = relabelling(self.classes, groups)
         labels = mapping[self.labels]

@@ -49,7 +49,7 @@ def head(file: Path, size: int = 1 << 12) -> bytes:
 
 def shared(a: Iterable[str], b: Iterable[str]) -> int:
     """How many leading parts two paths have in common."""
-    return len(list(takewhile(bool, map(eq, a, b))))
+    return len(list(takewhile(bool, map(eq, a, b, strict=False))))
 
 
 def model_labelled(file: Path) -> bool:

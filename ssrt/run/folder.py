@@ -19,7 +19,7 @@ def written_settings(out: Path) -> dict[str, Any] | None:
     """The config.json of the run in `out`. If there is no run, none of its files' names may be taken."""
     try:
         written = json.loads((out / "config.json").read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         written = None
     if isinstance(written, dict) and {"method", "src", "burn_in"} <= written.keys():
         return written

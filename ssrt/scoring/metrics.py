@@ -85,7 +85,7 @@ def by_size(detections: list[np.ndarray], data: Dataset) -> dict[str, float]:
 def aligned(cells: list[list[str]]) -> str:
     cells = [[cell if cell.isprintable() else repr(cell)[1:-1] for cell in row] for row in cells]  # control codes
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join([r[0].ljust(widths[0]), *map(str.rjust, r[1:], widths[1:])]) for r in cells)
+    return "\n".join("  ".join([r[0].ljust(widths[0]), *map(str.rjust, r[1:], widths[1:], strict=True)]) for r in cells)
 
 
 def table(rows: dict[str, Scores]) -> str:

@@ -22,7 +22,7 @@ class Outcomes(NamedTuple):
     image: np.ndarray  # (n,)
     found: np.ndarray  # (n,): the number of its true box in the data set, or -1 for a false alarm
 
-    def above(self, threshold: float) -> "Outcomes":
+    def above(self, threshold: float) -> Outcomes:
         return Outcomes(*(x[self.rows[:, 4] >= threshold] for x in self))
 
 

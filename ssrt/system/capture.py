@@ -34,7 +34,7 @@ def agree(ours: Any, theirs: Any, tolerance: float = 0.1) -> bool:
 class Recording:
     """One call of a function, as graphs with the visits to the host between them. Its tensors never move."""
 
-    under_way: ClassVar["Recording | None"] = None
+    under_way: ClassVar[Recording | None] = None
 
     def __init__(self, function: Callable[..., tuple], arguments: tuple, pool: Any) -> None:
         self.arguments, self.pool = tree_map_only(Tensor, torch.clone, arguments), pool
@@ -122,7 +122,7 @@ class Captured:
         try:
             recording = Recording(self.function, arguments, self.pool)
             restore(*before)
-            if not all(map(agree, [*recording(*arguments), self.state], [*result, after[0]])):
+            if not all(map(agree, [*recording(*arguments), self.state], [*result, after[0]], strict=True)):
                 raise RuntimeError("the replayed step differs from the ordinary one")
             return result, recording
         except RuntimeError as error:  # out of memory too

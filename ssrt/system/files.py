@@ -40,7 +40,7 @@ def stamp(paths: Iterable[str]) -> str:
     def state(path: str) -> tuple[int, int, int] | None:
         try:
             status = os.stat(path)  # noqa: PTH116 (a Path for each of 100,000 files would take longer than this)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return None
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
