@@ -95,6 +95,7 @@ def test_a_judge_ranks_without_labels_and_names_its_pupils(pair, trained, tmp_pa
     )
     pupil = train.main(flags(*pair, tmp_path / "pupil", "--teacher", trained, "--steps", 3)) / "last.pt"
     run(export, trained, "--out", copy := tmp_path / "judge.safetensors")
+    capsys.readouterr()
     run(
         evaluate, untrained, pupil, trained, "--data", pair[1] / "train", "--judge", copy, "--json", tmp_path / "s.json"
     )

@@ -154,7 +154,7 @@ def test_a_later_lack_of_memory_shows_before_the_burn_in(pair, tmp_path, monkeyp
     monkeypatch.setattr(train.Tutor, "label", lambda *_, **__: torch.empty(2**50))
     with pytest.raises(SystemExit, match="lower --batch-size"):
         train.main(flags(*pair, tmp_path, "--steps", 200, "--burn-in", 100))
-    assert rows(tmp_path) == []
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_run_can_be_lengthened_from_another_thread_and_watched_in_tensorboard(undisturbed, tmp_path):
