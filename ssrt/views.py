@@ -70,5 +70,7 @@ def student_view(target: Tensor, pseudo: Annotations, cfg: Config) -> tuple[Tens
     if cfg.weak_strong or cfg.strong:
         target = strong(target)
     if cfg.mask:  # MIC, whose blocks are 32 px at 640
-        target = mask_blocks(colour_jitter(target), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
+        masked = mask_blocks(colour_jitter(target), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
+        # Masking every image, as printed, would never show the student a small target object whole.
+        target = masked if cfg.hard_labels else sometimes(0.5, masked, target)
     return target, pseudo

@@ -21,8 +21,9 @@ from ssrt.matcher import domain_aware_cost
 from ssrt.mic import confident_labels, mask_blocks
 from ssrt.prototypes import Prototypes
 from ssrt.run.optim import rate
+from ssrt.run.settings import configure
 from ssrt.style import translate
-from ssrt.views import make_views, move
+from ssrt.views import make_views, move, student_view
 
 T = torch.tensor
 
@@ -203,6 +204,14 @@ def test_masking_hides_half_in_whole_blocks_and_keeps_the_mean_colour():
     blocks = F.avg_pool2d((masked != images).any(1, keepdim=True).float(), 8)
     assert set(blocks.unique().tolist()) == {0, 1} and blocks.mean().item() == pytest.approx(0.5, abs=0.05)
     torch.testing.assert_close(masked.mean((2, 3)), images.mean((2, 3)), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(("as_printed", "share"), [(False, 0.5), (True, 1)])
+def test_the_student_also_sees_the_target_unmasked(monkeypatch, as_printed, share):
+    monkeypatch.setattr("ssrt.views.mask_blocks", lambda images, block: images - 2)
+    cfg, truth = configure(method="mic", hard_labels=as_printed), random_batch([1] * 200).truth
+    seen, _ = student_view(torch.rand(200, 3, 8, 8), truth, cfg)
+    assert (seen < 0).all((1, 2, 3)).float().mean().item() == pytest.approx(share, abs=0.1)
 
 
 def test_translation_takes_statistics_and_keeps_content():
