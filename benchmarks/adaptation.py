@@ -40,16 +40,15 @@ ROWS = {
 # Whose burn-in a row shares, if not source's.
 BURN_INS = {row: "plus" for row in ROWS if row.startswith(("plus", "oracle"))}
 BURN_INS["source-strong"] = "source-strong"
-# AQT's weights away from fog.
-AQT = "--aqt-weights 0.1 1e-5 1e-4 0.1 --aqt-gamma 2"
+FOG = "--aqt-weights 0.1 0.1 0.1 0 --aqt-gamma 0"  # AQT's authors use these for fog, and our defaults elsewhere
 # Source, target, flags, and the mAP@0.5 that the papers publish for each row.
 PRESETS: dict[str, tuple[str, str, str, dict[str, float]]] = {
-    "foggy": ("cityscapes", "foggy", "", {"source": 51.0, "ssrt": 54.3, "aqt": 43.0, "mic-aqt": 44.4}),
-    "ablation": ("cityscapes", "foggy", "", {"source": 51.0, "dam": 52.3, "cap": 54.0, "ssrt": 54.3}),
-    "kitti": ("kitti", "cityscapes", AQT, {"source": 48.0, "ssrt": 67.3}),
-    "sim10k": ("sim10k", "cityscapes", AQT, {"source": 49.9, "ssrt": 64.9}),
-    "mic-aqt": ("cityscapes", "foggy", "", {"source": 27.9, "aqt": 43.0, "mic-aqt": 44.4}),
-    "bdd100k": ("cityscapes", "bdd100k", AQT, {"aqt": 22.9, "mic-aqt": 27.0}),
+    "foggy": ("cityscapes", "foggy", FOG, {"source": 51.0, "ssrt": 54.3, "aqt": 43.0, "mic-aqt": 44.4}),
+    "ablation": ("cityscapes", "foggy", FOG, {"source": 51.0, "dam": 52.3, "cap": 54.0, "ssrt": 54.3}),
+    "kitti": ("kitti", "cityscapes", "", {"source": 48.0, "ssrt": 67.3}),
+    "sim10k": ("sim10k", "cityscapes", "", {"source": 49.9, "ssrt": 64.9}),
+    "mic-aqt": ("cityscapes", "foggy", FOG, {"source": 27.9, "aqt": 43.0, "mic-aqt": 44.4}),
+    "bdd100k": ("cityscapes", "bdd100k", "", {"aqt": 22.9, "mic-aqt": 27.0}),
 }
 
 

@@ -20,7 +20,7 @@ augmentation, or the discriminators will find that instead.
 >>> maps, queries = [[torch.randn(2, 16, 4, 6)]], torch.randn(2, 2, 5, 8)
 >>> loss, accuracy = aqt(maps, queries, domain=torch.tensor([0.0, 1.0]))
 >>> loss.shape, list(accuracy)
-(torch.Size([]), ['space', 'channel', 'instance'])
+(torch.Size([]), ['space', 'channel', 'instance', 'pixel'])
 """
 
 import torch
@@ -59,8 +59,8 @@ class AQT(nn.Module):
         decoder_dim: int,
         stages: int,
         layers: int,
-        weights: tuple[float, float, float, float] = (0.1, 0.1, 0.1, 0.0),  # of KINDS
-        gamma: float = 0.0,
+        weights: tuple[float, float, float, float] = (0.1, 1e-5, 1e-4, 0.1),  # of KINDS
+        gamma: float = 2.0,
     ) -> None:
         super().__init__()
         self.weights, self.gamma = dict(zip(KINDS, weights, strict=True)), gamma

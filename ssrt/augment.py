@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rtdetr.boxes import area, to_cxcywh, to_xyxy
 
+IN_VIEW = 0.3  # an object of which no more than this share shows has no label
+
 
 def uniform(low: float, high: float, like: Tensor, channels: int = 1) -> Tensor:
     """(B, channels, 1, 1)"""
@@ -33,11 +35,11 @@ def warp(images: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 
 
 def warp_boxes(boxes: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
-    """(B, n, 4) -> what stays in view of each box (B, n, 4), and whether that is over 30% of it (B, n)."""
+    """(B, n, 4) -> what stays in view of each box (B, n, 4), and whether that is enough of it (B, n)."""
     centre, size = boxes.chunk(2, -1)
     centre, size = ((2 * centre - 1) * scale[:, None] + shift[:, None] + 1) / 2, size * scale[:, None].abs()
     visible = to_cxcywh(to_xyxy(torch.cat([centre, size], -1)).clamp(0, 1))
-    return visible, area(visible[..., 2:]) > 0.3 * area(size)
+    return visible, area(visible[..., 2:]) > IN_VIEW * area(size)
 
 
 def sometimes(chance: float, changed: Tensor, images: Tensor) -> Tensor:

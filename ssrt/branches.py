@@ -28,7 +28,7 @@ def labelled(images: Tensor, known: Annotations) -> Branch:
     """As in RT-DETR, the loss is divided by the branch's number of boxes, which is averaged over the processes."""
     boxes = all_sum(known.labels.mask.sum()).clamp(min=1) / processes()
     ones = images.new_ones(len(images))
-    return Branch(images, *known, weight=ones / boxes, box_weight=ones)
+    return Branch(images, known.labels, known.doubts.apart_from(known.labels), weight=ones / boxes, box_weight=ones)
 
 
 def unlabelled(images: Tensor, like: Branch) -> Branch:

@@ -102,8 +102,8 @@ class Config:
     beta: float = flag(0.7, "β", high=1)
     rho: float = flag(0.5, "ρ")
     dam_scale: Literal["margin", "all"] = flag("margin", "what ρ is a share of; the paper's is the mean of all costs")
-    aqt_weights: tuple[float, float, float, float] = flag((0.1, 0.1, 0.1, 0.0), "space, channel, instance, pixel")
-    aqt_gamma: float = flag(0.0, "γ of the discriminators' focal loss")
+    aqt_weights: tuple[float, float, float, float] = flag((0.1, 1e-5, 1e-4, 0.1), "space, channel, instance, pixel")
+    aqt_gamma: float = flag(2.0, "γ of the discriminators' focal loss")
 
     # The run.
     out: str = flag("", "the run's folder (default: runs/SRC-TGT-METHOD)")

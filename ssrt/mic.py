@@ -3,13 +3,15 @@
     L_masked = L_det(student(mask ⊙ x), {teacher's detections on x with score ≥ threshold})
 
 The teacher labels the whole image; the student must find the same objects with half of it hidden,
-so it learns to use context. Colour-jitter the student's view before masking it.
+so it learns to use context. Colour-jitter the student's view before masking it. Drop the label of an
+object that hardly shows: a small one may have no context, and the student would learn to imagine it.
 
 Shapes: B images, Q queries, K classes, M label slots. It expects cxcywh boxes and raw logits.
 
 >>> stripes = torch.tensor([0.0, 1.0]).repeat(1, 3, 64, 32)
->>> mask_blocks(stripes, block=32, ratio=1.0).unique()
-tensor([0.5000])
+>>> masked, showing = mask_blocks(stripes, boxes=torch.tensor([[[0.5, 0.5, 0.2, 0.2]]]), ratio=1.0)
+>>> masked.unique(), showing
+(tensor([0.5000]), tensor([[0.]]))
 >>> logits = torch.tensor([[[-3.0, -3.0], [-3.0, 2.0]]])
 >>> boxes, labels, mask = confident_labels(logits, torch.rand(1, 2, 4), threshold=0.5, slots=2)
 >>> labels[mask]
@@ -24,14 +26,24 @@ from torch import Tensor
 from torchvision.ops import box_convert, box_iou
 
 
-def mask_blocks(images: Tensor, block: int = 32, ratio: float = 0.5) -> Tensor:
-    """(B, C, H, W): hide each square of about `block` pixels with probability `ratio`.
+def mask_blocks(images: Tensor, boxes: Tensor, block: int = 32, ratio: float = 0.5) -> tuple[Tensor, Tensor]:
+    """Hides each square of about `block` pixels with probability `ratio`.
 
-    It takes the image's mean colour. Black would shift the statistics that BatchNorm keeps for the teacher.
+    (B, C, H, W), (B, M, 4) -> the masked images, and the share of each box that still shows (B, M).
+    A square takes the image's mean colour. Black would shift the statistics that BatchNorm keeps for the teacher.
     """
     B, _, H, W = images.shape
-    keep = torch.rand(B, 1, max(1, H // block), max(1, W // block), device=images.device) >= ratio
-    return images.where(F.interpolate(keep.to(images.dtype), (H, W)).bool(), images.mean((2, 3), keepdim=True))
+    h, w = max(1, H // block), max(1, W // block)
+    keep = (torch.rand(B, 1, h, w, device=images.device) >= ratio).float()
+    masked = images.where(F.interpolate(keep, (H, W)).bool(), images.mean((2, 3), keepdim=True))
+
+    def shares(centre: Tensor, size: Tensor, n: int) -> Tensor:
+        """(B, M, n): how much of each box lies in each of n rows, or columns."""
+        edges = torch.linspace(0, 1, n + 1, device=images.device)
+        return ((edges - centre) / size.clamp(min=1e-6) + 0.5).clamp(0, 1).diff()
+
+    x, y, width, height = boxes.split(1, -1)
+    return masked, (shares(y, height, h)[..., None] * shares(x, width, w)[:, :, None] * keep).sum((2, 3))
 
 
 def class_logits(logits: Tensor, softmax: bool | None) -> Tensor:

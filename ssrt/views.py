@@ -1,12 +1,11 @@
 """From a batch of bytes to the four views of SSRT-DETR: source and target, each real and fake."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .augment import colour_jitter, draw_geometry, draw_wider_geometry, sometimes, strong, warp, warp_boxes
+from .augment import IN_VIEW, colour_jitter, draw_geometry, draw_wider_geometry, sometimes, strong, warp, warp_boxes
 from .config import Config
 from .data.loader import Annotations, Batch
 from .mic import mask_blocks
@@ -26,7 +25,7 @@ def move(images: Tensor, known: Annotations, scale: Tensor, shift: Tensor) -> tu
     boxes, in_view = warp_boxes(labels.boxes, scale, shift)
     labels = labels._replace(boxes=boxes, mask=labels.mask & in_view)
     doubts = doubts._replace(boxes=warp_boxes(doubts.boxes, scale, shift)[0])
-    return warp(images, scale, shift), Annotations(labels, doubts.apart_from(labels))
+    return warp(images, scale, shift), Annotations(labels, doubts)
 
 
 def make_views(batch: Batch, cfg: Config) -> tuple[Pair, Pair, Annotations]:
@@ -65,12 +64,13 @@ def student_view(target: Tensor, pseudo: Annotations, cfg: Config) -> tuple[Tens
     """The target as the student gets it. The harder it is than the teacher's view, the more there is to learn."""
     if cfg.reframes:
         target, pseudo = move(target, pseudo, *draw_wider_geometry(target, cfg.zoom))
-    else:
-        pseudo = pseudo._replace(doubts=pseudo.doubts.apart_from(pseudo.labels))
     if cfg.weak_strong or cfg.strong:
         target = strong(target)
-    if cfg.mask:  # MIC, whose blocks are 32 px at 640
-        masked = mask_blocks(colour_jitter(target), block=round(math.sqrt(math.prod(cfg.shape)) / 20))
-        # Masking every image, as printed, would never show the student a small target object whole.
-        target = masked if cfg.hard_labels else sometimes(0.5, masked, target)
+    elif cfg.mask:
+        target = colour_jitter(target)
+    if cfg.mask:  # MIC
+        labels = pseudo.labels
+        target, showing = mask_blocks(target, labels.boxes)
+        if not cfg.hard_labels:  # an object behind the blocks is like one that has left the frame
+            pseudo = pseudo._replace(labels=labels._replace(mask=labels.mask & (showing > IN_VIEW)))
     return target, pseudo

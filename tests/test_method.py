@@ -12,6 +12,7 @@ from torchvision.ops import box_convert, box_iou
 from rtdetr import Doubts, Targets
 from rtdetr.loss import detection_loss, matchability_aware
 from ssrt import aqt, augment
+from ssrt.branches import labelled
 from ssrt.cap import CAP, View, relative_frequency
 from ssrt.cut.model import patch_nce
 from ssrt.data.loader import Annotations
@@ -200,18 +201,31 @@ def test_aqt_worked_example():
 
 def test_masking_hides_half_in_whole_blocks_and_keeps_the_mean_colour():
     images = torch.rand(20, 3, 64, 96) * T([0.2, 0.5, 1.0])[:, None, None]
-    masked = mask_blocks(images, block=8)
+    masked, _ = mask_blocks(images, torch.rand(20, 1, 4), block=8)
     blocks = F.avg_pool2d((masked != images).any(1, keepdim=True).float(), 8)
     assert set(blocks.unique().tolist()) == {0, 1} and blocks.mean().item() == pytest.approx(0.5, abs=0.05)
     torch.testing.assert_close(masked.mean((2, 3)), images.mean((2, 3)), atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize(("as_printed", "share"), [(False, 0.5), (True, 1)])
-def test_the_student_also_sees_the_target_unmasked(monkeypatch, as_printed, share):
-    monkeypatch.setattr("ssrt.views.mask_blocks", lambda images, block: images - 2)
-    cfg, truth = configure(method="mic", hard_labels=as_printed), random_batch([1] * 200).truth
-    seen, _ = student_view(torch.rand(200, 3, 8, 8), truth, cfg)
-    assert (seen < 0).all((1, 2, 3)).float().mean().item() == pytest.approx(share, abs=0.1)
+def test_the_share_of_a_box_that_shows_is_that_of_its_pixels():
+    images, corner, size = torch.rand(4, 3, 64, 96), torch.randint(32, (4, 9, 2)), torch.randint(1, 33, (4, 9, 2))
+    masked, showing = mask_blocks(images, torch.cat([corner + size / 2, size], -1) / T([96, 64, 96, 64]), block=16)
+    shown = (masked == images).all(1).float()
+    for i, boxes in enumerate(torch.cat([corner, size], -1).tolist()):
+        counted = [shown[i, y : y + h, x : x + w].mean().item() for x, y, w, h in boxes]
+        assert showing[i].tolist() == pytest.approx(counted, abs=1e-4)
+
+
+@pytest.mark.parametrize("as_printed", [False, True])
+def test_a_hidden_object_is_a_doubt_and_not_a_label(as_printed):
+    cfg, images = configure(method="mic", weak_strong=False, hard_labels=as_printed), torch.rand(40, 3, 64, 64)
+    boxes, yes = T([0.25, 0.25, 0.2, 0.2]).repeat(40, 1, 1), torch.ones(40, 1, dtype=torch.bool)  # inside one block
+    known = Annotations(Targets(boxes, 0 * yes, yes), Doubts(boxes, 0 * yes, 0.9 * yes, ~yes))
+    branch = labelled(*student_view(images, known, cfg))
+    shows = branch.images[:, 0, :32, :32].flatten(1).std(1) > 0.01
+    assert 10 < shows.sum() < 30
+    assert branch.labels.mask[:, 0].equal(shows | as_printed)
+    assert branch.doubts.scores.equal(0.9 * ~branch.labels.mask)
 
 
 def test_translation_takes_statistics_and_keeps_content():

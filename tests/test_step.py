@@ -61,13 +61,13 @@ def test_mal_is_the_class_loss_if_asked_for(monkeypatch, mal):
     assert torch.isclose(stats["loss_source"], right) and not torch.isclose(right, wrong) and model.dense.mal == mal
 
 
-@pytest.mark.parametrize(("method", "hidden"), [("mic", 0.25), ("mean-teacher", 0)])  # half of half the images
+@pytest.mark.parametrize(("method", "hidden"), [("mic", 0.5), ("mean-teacher", 0)])
 def test_only_mics_student_gets_a_masked_target(method, hidden):
-    batch = random_batch((1,) * 8)
-    images = students_images(learner(method, batch_size=8)[0], batch)
+    batch = random_batch((1,) * 24)
+    images = students_images(learner(method, batch_size=24)[0], batch)
     # The input is noise, so the commonest colour of an image, black borders aside, covers next to none of it.
     shares = [x[x > 0.1].unique(return_counts=True)[1].max() / x.numel() for x in images.sum(1)]
-    assert max(shares[:8]) < 0.05 and (sum(shares[8:]) / 8).item() == pytest.approx(hidden, abs=0.1)
+    assert max(shares[:24]) < 0.05 and (sum(shares[24:]) / 24).item() == pytest.approx(hidden, abs=0.1)
 
 
 @pytest.mark.parametrize("settings", [{"strong": True}, {"self_train": True, "weak_strong": True}])
