@@ -7,6 +7,8 @@ import torch
 # Tests run side by side, each on one thread, and so do the commands that they start.
 torch.set_num_threads(1)
 os.environ |= {"OMP_NUM_THREADS": "1", "YOLO_OFFLINE": "true"}
+# The Hub's client hands this to epoll, which overflows from 2^31 milliseconds.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT", 10)), 10**6))
 ROOT = Path(__file__).parents[1]
 
 

@@ -27,6 +27,7 @@ from ssrt.run import checkpoint, cost
 from ssrt.system.files import atomic, digest
 
 LONG = ("--steps", 13, "--burn-in", 4, "--save-every", 5, "--log-every", 1, "--aqt", "--mask", "--quota", 1)
+LONG += ("--aqt-weights", 0.1, 0.1, 0.1, 0)  # the discriminators that the recorded layouts below have
 
 
 def rows(out):
