@@ -19,7 +19,6 @@ from rtdetr import RTDETR, Output, Targets
 from rtdetr.assign import assign, matching_cost
 from rtdetr.boxes import iou_giou
 from rtdetr.loss import detection_loss
-from ssrt.align import Align
 from ssrt.aqt import AQT
 from ssrt.branches import Branch, labelled, stack, unlabelled
 from ssrt.config import Config
@@ -52,7 +51,6 @@ class SSRT(nn.Module):
         self.tutor = Tutor(cfg, counts, images)
         self.aqt = AQT(spec.encoder_dim, spec.dim, 2, spec.layers, cfg.aqt_weights, cfg.aqt_gamma) if cfg.aqt else None
         self.dense = DenseHead(spec.encoder_dim, K, mal=cfg.mal) if cfg.dense else None
-        self.align = Align(spec.encoder_dim) if cfg.align else None
         self.to(student.backbone.mean.device).train()
 
     def forward(self, batch: Batch, t: Tensor) -> tuple[Tensor, Stats, Teaching | None]:
@@ -96,8 +94,6 @@ class SSRT(nn.Module):
             terms["consistency"] = cfg.alpha * gap * all_sum(gap).sign()  # |gap|, of all processes together
         if self.dense:
             terms["dense"] = self.dense_loss(pyramid, seen, rows)
-        if self.align:
-            terms["align"] = self.align(seen.images, pyramid[1])
         if self.aqt and batch.adapting:
             terms["adversarial"] = self.aqt_loss([projected, pyramid], out, rows, stats)
         loss = torch.stack(list(terms.values())).sum()

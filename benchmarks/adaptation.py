@@ -35,10 +35,8 @@ ROWS = {
     "plus-lam-0": "--method plus --lam 0",  # sees the target, but learns nothing from its labels
     "plus": "--method plus",
     "plus-teacher": "--method plus",  # with --teacher's labels
-    "source-teacher": "--method source",  # those labels alone, without plus's other switches
     "oracle": "--method source --dense --mal",  # after the burn-in, also on --oracle's data
 }
-TAUGHT = {"plus-teacher", "source-teacher"}
 # Whose burn-in a row shares, if not source's.
 BURN_INS = {row: "plus" for row in ROWS if row.startswith(("plus", "oracle"))}
 BURN_INS["source-strong"] = "source-strong"
@@ -71,7 +69,7 @@ def run_row(row: str, seed: int, args: argparse.Namespace, flags: list[str]) -> 
     if row == "oracle":  # as many images a step as the others' source and target branches together
         size = json.loads(burn_in.with_name("config.json").read_text())["batch_size"]
         more += ["--src", args.oracle, "--batch-size", 2 * size]
-    if row in TAUGHT:
+    if row == "plus-teacher":
         more += ["--teacher", args.teacher]
     # On a finished run this only checks that the settings are still the same.
     python("train.py", *flags, *ROWS[row].split(), *more, "--seed", seed, "--out", out, "--resume")
@@ -87,8 +85,8 @@ def train_grid(
     rows = dict.fromkeys(args.rows or usual)
     if not (args.src and args.tgt and args.out):
         parser.error("give --preset, or --src, --tgt and --out")
-    if ("oracle" in rows and not args.oracle) or (TAUGHT & rows.keys() and not args.teacher):
-        parser.error("the oracle row needs --oracle, and a teacher row needs --teacher")
+    if ("oracle" in rows and not args.oracle) or ("plus-teacher" in rows and not args.teacher):
+        parser.error("the oracle row needs --oracle, and plus-teacher needs --teacher")
     for seed in args.seeds:
         for row in rows:
             run_row(row, seed, args, flags)
@@ -103,7 +101,7 @@ def main() -> None:
     parser.add_argument("--src")
     parser.add_argument("--tgt")
     parser.add_argument("--oracle", help="the target's training images with their labels, for the oracle row")
-    parser.add_argument("--teacher", help="a labeller's checkpoint, for the teacher rows")
+    parser.add_argument("--teacher", help="a labeller's checkpoint, for the plus-teacher row")
     parser.add_argument("--rows", nargs="+", choices=ROWS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--one-burn-in", action="store_true", help="every row starts from source's, to save time")

@@ -21,7 +21,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "mic": SELF_TRAIN | {"mask": True},
     "aqt": {"aqt": True},
     "mic-aqt": SELF_TRAIN | {"mask": True, "aqt": True},
-    "plus": SELF_TRAIN | dict.fromkeys(["fake", "cap", "early_fake", "dense", "mal", "align"], True),
+    "plus": SELF_TRAIN | {"fake": True, "cap": True, "dense": True, "mal": True},
 }
 
 
@@ -79,7 +79,6 @@ class Config:
     early_fake: bool = flag(False, "in steps without a fake branch, give half of the source the target's style")
     dense: bool = flag(False, "also train the encoder through a one-to-many head")
     mal: bool = flag(False, "the matchability-aware class loss, not varifocal")
-    align: bool = flag(False, "also train the encoder to predict the features of a frozen DINOv2")
     weak_strong: bool = flag(False, "the teacher labels the plain target; the student's is reframed and disturbed")
 
     hard_labels: bool = flag(False, "take pseudo-labels for true ones, boxes and background included, as printed")

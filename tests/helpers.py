@@ -48,9 +48,8 @@ def write_coco(root, seed=0, grey=40, splits=(("train", 6), ("val", 4))):
 
 
 def flags(src, tgt, out, *more):
-    """Alignment, which downloads DINOv2, is off unless `more` asks for it."""
     base = ["--src", src, "--tgt", tgt, "--out", out, "--model", "nano", "--size", "64x96", "--device", "cpu"]
-    return [str(x) for x in [*base, "--steps", 6, "--burn-in", 2, "--no-align", *OPEN_FLAGS, *more]]
+    return [str(x) for x in [*base, "--steps", 6, "--burn-in", 2, *OPEN_FLAGS, *more]]
 
 
 def load(file):
@@ -80,7 +79,7 @@ def random_batch(counts=(3, 1), adapting=True, device="cpu", early_fake=False):
 
 
 def learner(method="ssrt", device="cpu", spec="nano", **settings):
-    settings = {"model": "nano", "size": "64x96", "steps": 100, "burn_in": 0, "align": False, **OPEN_GATES, **settings}
+    settings = {"model": "nano", "size": "64x96", "steps": 100, "burn_in": 0, **OPEN_GATES, **settings}
     cfg = configure(method=method, **settings)
     torch.manual_seed(0)
     student = RTDETR(spec, CLASSES, cfg.shape).to(device, memory_format=torch.channels_last)

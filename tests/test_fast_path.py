@@ -13,17 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import train
 from rtdetr import SPECS
 from rtdetr.assign import assign
-from rtdetr.dino import VITS
 
 SHALLOW = replace(SPECS["nano"], layers=1)
 # With ssrt, these reach every line of the step.
-EVERYTHING = dict.fromkeys(["mask", "aqt", "strong", "early_fake", "dense", "mal", "align", "weak_strong"], True)
+EVERYTHING = dict.fromkeys(["mask", "aqt", "strong", "early_fake", "dense", "mal", "weak_strong"], True)
 QUOTA = {"quota": 1.0}  # in place of the open gates
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler(monkeypatch):
-    monkeypatch.setitem(VITS, "dinov2_small", (64, 2))  # a shallow one is traced sooner
+def fresh_compiler():
     torch._dynamo.reset()
 
 

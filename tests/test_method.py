@@ -311,5 +311,6 @@ def test_dense_loss_worked_example():
 
 def test_early_fakes_restyle_about_half_of_the_burn_in():
     batch = random_batch((1,) * 64, adapting=False, early_fake=True)
-    source, *_ = make_views(batch._replace(target=batch.target // 16), learner("plus")[0].cfg)  # a very dark target
+    dark = batch._replace(target=batch.target // 16)
+    source, *_ = make_views(dark, learner("plus", early_fake=True)[0].cfg)
     assert 20 < (source.real.amax((1, 2, 3)) < 0.2).sum() < 44

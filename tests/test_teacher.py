@@ -194,6 +194,15 @@ def test_a_fixed_labeller_runs_once_and_the_step_has_no_teacher_pass(pair, tmp_p
         train.main(flags(*pair, tmp_path / "third", *more))
 
 
+@pytest.mark.parametrize(("settings", "branches"), [({}, 2), ({"method": "plus"}, 2), ({"fake": True}, 3)])
+def test_a_fixed_labeller_leaves_two_branches_with_their_own_colours(settings, branches):
+    model, batch, seen = learner(**settings, teacher="cached")[0], random_batch((1,) * 8), []
+    model.student.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    red = torch.zeros_like(batch.target).index_fill(-1, T(0), 255)
+    model(batch._replace(target=red, pseudo=batch.truth), T(0.0))
+    assert len(seen[0]) == 8 * branches and seen[0][-8:, 0].any() and not seen[0][-8:, 1:].any()
+
+
 def test_a_dino_model_trains_on_a_frozen_vit(tmp_path):
     data = write_coco(tmp_path / "data", splits=[("train", 2)])
     more = [

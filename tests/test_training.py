@@ -343,7 +343,7 @@ def test_resuming_from_another_folder(pair, tmp_path, monkeypatch, capsys):
 
 def test_a_run_keeps_its_settings_when_its_preset_grows(pair, tmp_path):
     """As the first release wrote it: `plus` had none of these switches."""
-    newer = ["early_fake", "dense", "mal", "align", "weak_strong"]
+    newer = ["early_fake", "dense", "mal", "weak_strong"]
     train.main(flags(*pair, tmp_path, "--method", "plus", *(f"--no-{name.replace('_', '-')}" for name in newer)))
     whole = shutil.move(tmp_path / "last.pt", tmp_path / "whole.pt")
     shutil.move(tmp_path / "burn-in.pt", tmp_path / "last.pt")

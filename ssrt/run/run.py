@@ -50,7 +50,6 @@ class Run(ExitStack):
         weights = None if self.saved else start.find_weights(cfg)
         if weights and not earlier and given.get("weights", "coco") not in ("coco", "imagenet"):  # a file, or a Hub id
             cfg = settings.settle(given, settings.of_weights(weights, given))
-        self.dinov2 = start.find_dinov2(cfg, self.saved)
         self.data = data = prepare.load_data(cfg, *found)
         say(data.account(cfg, SPECS[cfg.model].queries))
         source, draws = data.training_source(cfg.tile)
@@ -103,7 +102,6 @@ class Run(ExitStack):
     def restore(self, model: nn.Module, teacher: RTDETR, optimizer: Optimizer) -> None:
         """These three are the run's state: filled from a checkpoint if there is one, and saved from now on."""
         self.state = checkpoint.State(model, teacher, optimizer)
-        model.load_state_dict(self.dinov2, strict=False)
         if self.saved:
             checkpoint.restore(self.saved, self.state)
             self.saved = None

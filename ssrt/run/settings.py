@@ -113,10 +113,8 @@ def configure(**given: Any) -> Config:
     """Defaults, then the method's preset, then what is given; checked, and completed as far as needs no data."""
     given = {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
     preset = METHODS[given.get("method", Config.method)]
-    if given.get("teacher"):  # CAP and DAM need the moving average's own pass
-        preset = preset | {"self_train": True, "cap": False, "dam": False}
-        if preset.get("early_fake"):  # which then lasts the whole run, and saves a third of the step
-            preset = preset | {"fake": False}
+    if given.get("teacher"):  # its labels replace all that helps the moving average to teach
+        preset = preset | {"self_train": True} | dict.fromkeys(["cap", "dam", "fake", "weak_strong"], False)
     if tile := given.get("tile"):
         check_tile(tile)
         preset = preset | {"size": str(32 * math.ceil(tile / 32))}

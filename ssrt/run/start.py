@@ -26,14 +26,6 @@ def find_weights(cfg: Config) -> weights.Weights | None:
     return None if name == "none" else weights.read(name)
 
 
-def find_dinov2(cfg: Config, saved: dict[str, Any] | None) -> weights.State:
-    """The frozen part of --align, under the model's names. A checkpoint that has it needs no download."""
-    if not cfg.align or (saved and saved["config"].get("align")):
-        return {}
-    found = weights.read(weights.DINOV2["dino-s"])
-    return {key.replace("backbone.", "align.dinov2.", 1): value for key, value in found.state.items()}
-
-
 def new_student(cfg: Config, found: weights.Weights | None, classes: list[str]) -> RTDETR:
     student = RTDETR.from_weights(found, classes, cfg.model) if found else RTDETR(cfg.model, classes)
     student.size, student.tile = cfg.shape, cfg.tile
