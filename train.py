@@ -70,7 +70,7 @@ class SSRT(nn.Module):
         elif batch.adapting and cfg.self_train:
             teaching = self.tutor.label(self.ema.teacher, target, self.prototypes, slots=truth.labels.mask.shape[1])
         if teaching:
-            branches["target"] = self.tutor.lesson(teaching)
+            branches["target"] = self.tutor.lesson(teaching, truth.labels)
             stats |= teaching_stats(teaching, len(self.student.classes)) | {"trust": self.tutor.trust()}
         if batch.adapting and cfg.aqt:
             branches["unlabelled"] = unlabelled(like_source(target.real, cfg), like=branches["source"])

@@ -6,6 +6,7 @@ labels as if they were true feeds those errors back. So it may teach only what i
     how many   a class gets as many labels as the source has boxes of it, times its trust (quota.py, trust.py)
     the rest   a detection that gets no label is a doubt, not background (rtdetr/doubts.py)
     boxes      the box loss counts by trust squared: a poor detector that copies its own boxes breeds larger ones
+    size       labels that are larger than the source's boxes are also shown small, four images to a frame (mosaic.py)
     weight     the loss is divided by at least the source's usual number of boxes, so few labels weigh little
 
 --hard-labels gives the paper's loss instead: λ · q̄ · L_det, with pseudo-labels taken for true ones.
@@ -23,6 +24,7 @@ from .cap import CAP, PseudoLabels, View
 from .config import Config
 from .data.loader import Annotations
 from .mic import confident_labels
+from .mosaic import mosaic, oversize
 from .prototypes import Prototypes
 from .quota import Quota
 from .system.processes import all_sum
@@ -88,10 +90,13 @@ class Tutor(nn.Module):
         """A fixed labeller's answer (labeller.py), which needs no pass."""
         return Teaching(target, PseudoLabels(*cached.labels, cached.labels.mask.any(1).float()), cached.doubts)
 
-    def lesson(self, teaching: Teaching) -> Branch:
-        """The target's branch."""
+    def lesson(self, teaching: Teaching, source: Targets) -> Branch:
+        """The target's branch. `source` are the step's true boxes."""
         cfg, pseudo = self.cfg, teaching.pseudo
-        branch = labelled(*student_view(teaching.target.real, Annotations(Targets(*pseudo[:3]), teaching.doubts), cfg))
+        images, known = teaching.target.real, Annotations(Targets(*pseudo[:3]), teaching.doubts)
+        if cfg.weak_strong and not (cfg.hard_labels or cfg.teacher):  # half stay whole, since large objects may be true
+            images, known = mosaic(images, known, chance=oversize(known.labels, source).clamp(max=0.5))
+        branch = labelled(*student_view(images, known, cfg))
         if cfg.hard_labels:  # an image without labels has q̄ = 0: it is unknown, not background
             quality = pseudo.quality * branch.labels.mask.any(1)
             no_doubts = branch.doubts._replace(scores=0 * branch.doubts.scores)
