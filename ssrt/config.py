@@ -90,6 +90,7 @@ class Config:
     quota: float = flag(
         1.0, "the most pseudo-labels an image, as a multiple of the source's boxes that the model finds"
     )
+    mosaic: float = flag(0.5, "the largest share of target images shown four to a frame, if labels run large", high=1)
     threshold: float = flag(0.5, "a fixed lowest score without CAP; giving it replaces --quota", high=1)
     tau_cls: tuple[float, float] = flag((0.8, 0.7), "τ_cls, as a share of a class's mean score on source objects")
     tau_box: tuple[float, float] = flag((0.7, 0.6), "τ_box", high=1)

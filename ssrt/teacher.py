@@ -94,8 +94,9 @@ class Tutor(nn.Module):
         """The target's branch. `source` are the step's true boxes."""
         cfg, pseudo = self.cfg, teaching.pseudo
         images, known = teaching.target.real, Annotations(Targets(*pseudo[:3]), teaching.doubts)
-        if cfg.weak_strong and not (cfg.hard_labels or cfg.teacher):  # half stay whole, since large objects may be true
-            images, known = mosaic(images, known, chance=oversize(known.labels, source).clamp(max=0.5))
+        if cfg.mosaic and cfg.weak_strong and not (cfg.hard_labels or cfg.teacher):
+            # Some images stay whole, since the target's objects may truly be larger.
+            images, known = mosaic(images, known, chance=oversize(known.labels, source).clamp(max=cfg.mosaic))
         branch = labelled(*student_view(images, known, cfg))
         if cfg.hard_labels:  # an image without labels has q̄ = 0: it is unknown, not background
             quality = pseudo.quality * branch.labels.mask.any(1)

@@ -62,6 +62,7 @@ def test_a_full_mosaic_keeps_its_surest_doubts():
     [
         (0.4, {}, 0.5),
         (0.1 * 2**0.25, {}, 0.25),
+        (0.4, {"mosaic": 0.2}, 0.2),
         (0.1, {}, 0),
         (0.05, {}, 0),
         (0.4, {"hard_labels": True}, 0),
