@@ -1,8 +1,8 @@
 """Shows the student four target images in one frame, for as long as their labels are larger than the source's.
 
 A poor teacher is surest of large objects that stand alone, so those get its labels. A student of only such
-labels learns that a target image holds one large object: it sees one in empty images, and loses those in
-crowds. At half size and four to a frame, the same labels are small objects with neighbours.
+labels learns that a target image holds one large object, and loses those in crowds. At half size and four
+to a frame, the same labels are small objects with neighbours.
 
 Shapes: B images, M label slots, n slots of labels or of doubts.
 """
@@ -39,7 +39,8 @@ def with_neighbours[Slots: (Targets, Doubts)](own: Slots, worth: Tensor, tiled: 
 def mosaic(images: Tensor, known: Annotations, chance: Tensor) -> tuple[Tensor, Annotations]:
     """By this `chance`, an image shares its frame with the three before it in the batch."""
     tiled = torch.rand(len(images), device=images.device) < chance
-    a, b, c, d = (F.avg_pool2d(images, 2).roll(i, 0) for i in range(4))
+    small = F.avg_pool2d(images, 2)
+    a, b, c, d = (small.roll(i, 0) for i in range(4))
     images = torch.cat([torch.cat([a, b], 3), torch.cat([c, d], 3)], 2).where(tiled[:, None, None, None], images)
     labels, doubts = known
     return images, Annotations(
